@@ -1,0 +1,55 @@
+# shellcheck shell=bash
+# What the scripts share. Sourcing it moves to the project's root.
+# shellcheck disable=SC2034 # the scripts that source this file use its variables
+
+cd "$(dirname "${BASH_SOURCE[0]}")/.." || exit
+root=$PWD
+target=${CARGO_TARGET_DIR:-$root/target}
+PATH=$PATH:$HOME/.cargo/bin:/usr/sbin:/sbin
+
+build_packages=(gcc libc6-dev libibverbs-dev ibverbs-providers)
+guest_packages=(qemu-system-x86 busybox-static cpio kmod iproute2 xz-utils)
+test_packages=(librdmacm-dev ibverbs-utils rdmacm-utils procps)
+# Every feature that needs no libclang.
+features=cli,cm,serde,tokio,tracing
+kernel_6_1=linux-image-amd64
+kernel_6_12=linux-image-6.12-amd64
+
+as_root() {
+    if [ "$(id -u)" = 0 ]; then "$@"; else sudo "$@"; fi
+}
+
+# Installs those of the Debian packages that are missing.
+need_packages() {
+    local package missing=()
+    if ! command -v dpkg-query >/dev/null; then
+        echo "Not a Debian system; assuming that the equivalents of these are installed: $*" >&2
+        return
+    fi
+    for package; do
+        dpkg-query -W -f '${Status}\n' "$package" 2>/dev/null | grep -q 'ok installed' ||
+            missing+=("$package")
+    done
+    [ ${#missing[@]} -gt 0 ] || return 0
+    echo "Installing missing packages: ${missing[*]}" >&2
+    as_root apt-get -qq update >&2
+    as_root env DEBIAN_FRONTEND=noninteractive \
+        apt-get -qq install --no-install-recommends "${missing[@]}" >/dev/null
+}
+
+need_cargo() {
+    command -v cargo >/dev/null && return
+    echo "cargo was not found. Install Rust 1.85 or newer: https://rustup.rs" >&2
+    exit 2
+}
+
+# Naming a kernel asks for the guest, whatever the machine has.
+use_own_device() {
+    [ -z "${KERNEL_PKG:-}" ] && compgen -G '/sys/class/infiniband_verbs/uverbs*' >/dev/null
+}
+
+# Prints the path of one test binary, building it first. Arguments go to `cargo test`.
+test_binary() {
+    cargo test --no-run --message-format json-render-diagnostics "$@" |
+        sed -n '/"kind":\["test"\]/s/.*"executable":"\([^"]*\)".*/\1/p'
+}

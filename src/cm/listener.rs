@@ -1,0 +1,173 @@
+//! The passive side, until it accepts.
+
+use std::fmt;
+use std::marker::PhantomData;
+use std::net::SocketAddr;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::time::Duration;
+
+use super::failure::{cannot_bind, device_removed};
+use super::identifier::{self, Service, check_private_data};
+use crate::sys::{self, cm::Id};
+use crate::wait::{Deadline, sleep_on};
+use crate::{Device, Error, Rc, Result, TransportKind};
+
+/// The kernel cuts this to its own limit.
+const BACKLOG: i32 = 1024;
+
+/// Takes requests for the transport `T` on a socket address. The [module](super) has an example.
+///
+/// Its descriptor is readable while [`poll`](Self::poll) has something.
+pub struct Listener<T: Service = Rc> {
+    #[cfg(feature = "tokio")]
+    reactor: crate::reactor::Registration,
+    id: Id,
+    transport: PhantomData<T>,
+}
+
+impl<T: Service> Listener<T> {
+    /// Listens on `local`: on every device for an unspecified address, and on any port for 0.
+    ///
+    /// # Errors
+    /// [`NoDevice`](crate::ErrorKind::NoDevice) for an address on no RDMA device, or
+    /// [`AddressInUse`](crate::ErrorKind::AddressInUse).
+    #[doc(alias("rdma_bind_addr", "rdma_listen"))]
+    pub fn bind(local: SocketAddr) -> Result<Self> {
+        let mut id = identifier::create::<T>()?;
+        id.bind(local)
+            .and_then(|()| id.listen(BACKLOG))
+            .map_err(|errno| cannot_bind(local, errno))?;
+        Ok(Self {
+            #[cfg(feature = "tokio")]
+            reactor: Default::default(),
+            id,
+            transport: PhantomData,
+        })
+    }
+
+    /// The address that it listens on.
+    pub fn local_addr(&self) -> SocketAddr {
+        self.id.local_addr()
+    }
+
+    /// Opens the device and port of its address, unless that is an unspecified one.
+    pub fn open_device(&self) -> Result<Device> {
+        self.id.open_device()
+    }
+
+    /// The next request, if there is one.
+    ///
+    /// # Errors
+    /// [`DeviceGone`](crate::ErrorKind::DeviceGone). After any other, such as a lack of file
+    /// descriptors, one request was turned away and the listener goes on.
+    #[doc(alias = "rdma_get_request")]
+    pub fn poll(&mut self) -> Result<Option<Incoming<T>>> {
+        while let Some(event) = self.id.next_event()? {
+            if event.kind == sys::RDMA_CM_EVENT_DEVICE_REMOVAL {
+                return Err(device_removed());
+            }
+            if let Some(request) = event.request {
+                let id = request.map_err(|errno| Error::os("take a connection request", errno))?;
+                let (private_data, depths) = (event.private_data, event.depths);
+                return Ok(Some(Incoming { id, private_data, depths, transport: PhantomData }));
+            }
+        }
+        Ok(None)
+    }
+
+    /// Sleeps until there is a request.
+    ///
+    /// # Errors
+    /// [`TimedOut`](crate::ErrorKind::TimedOut) if none came.
+    pub fn wait(&mut self, timeout: Duration) -> Result<Incoming<T>> {
+        let deadline = Deadline::after(timeout);
+        loop {
+            if let Some(incoming) = self.poll()? {
+                return Ok(incoming);
+            }
+            if deadline.passed() {
+                return Err(
+                    deadline.missed(format_args!("nobody connected to {}", self.local_addr()))
+                );
+            }
+            sleep_on([self.id.fd()], deadline.remaining())?;
+        }
+    }
+
+    /// Awaits the next request. Cancelling loses none.
+    #[cfg(feature = "tokio")]
+    pub async fn next(&mut self) -> Result<Incoming<T>> {
+        loop {
+            if let Some(incoming) = self.poll()? {
+                return Ok(incoming);
+            }
+            self.reactor.sleep(&[self.id.fd()], None).await?;
+        }
+    }
+
+    /// The C handle, for options that this library lacks. It stays ours.
+    pub fn as_raw(&self) -> *mut sys::rdma_cm_id {
+        self.id.as_ptr()
+    }
+}
+
+impl<T: Service> AsFd for Listener<T> {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.id.fd()
+    }
+}
+
+/// A peer's request, to [accept](Self::accept) or [reject](Self::reject). Dropping it rejects it.
+pub struct Incoming<T: Service = Rc> {
+    pub(super) id: Id,
+    pub(super) private_data: Vec<u8>,
+    pub(super) depths: (u8, u8),
+    transport: PhantomData<T>,
+}
+
+impl<T: Service> Incoming<T> {
+    /// The peer's address.
+    pub fn peer_addr(&self) -> SocketAddr {
+        self.id.peer_addr()
+    }
+
+    /// What the peer sent along, padded with zeros by the protocol.
+    pub fn private_data(&self) -> &[u8] {
+        &self.private_data
+    }
+
+    /// Opens the device and port that the request came in on.
+    pub fn open_device(&self) -> Result<Device> {
+        self.id.open_device()
+    }
+
+    /// That device's name, for a program that has it open already.
+    pub fn device_name(&self) -> String {
+        self.id.device_name().unwrap_or_default()
+    }
+
+    /// Refuses, with up to 148 bytes on RC and 136 on UD for the peer's
+    /// [`rejection_data`](Error::rejection_data).
+    #[doc(alias = "rdma_reject")]
+    pub fn reject(mut self, private_data: &[u8]) -> Result<()> {
+        let limit = if T::KIND == TransportKind::Ud { 136 } else { 148 };
+        check_private_data(private_data, limit, "a rejection")?;
+        match self.id.reject(private_data) {
+            // The peer has given up already.
+            Ok(()) | Err(sys::Errno(libc::EINVAL)) => Ok(()),
+            Err(errno) => Err(Error::os(format_args!("reject {}", self.peer_addr()), errno)),
+        }
+    }
+}
+
+impl<T: Service> fmt::Debug for Listener<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Listener({} on {})", T::KIND, self.local_addr())
+    }
+}
+
+impl<T: Service> fmt::Debug for Incoming<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Incoming({} from {})", T::KIND, self.peer_addr())
+    }
+}

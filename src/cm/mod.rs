@@ -1,0 +1,57 @@
+//! Connections by IP address, over librdmacm. It speaks to any other user of rdma_cm.
+//!
+//! The queue pair is yours: make it on the right device, take it to INIT, and post receives. This
+//! module then takes it through the same confirmed steps as [`Qp::into_rtr`](crate::Qp::into_rtr)
+//! and [`Qp::into_rts`](crate::Qp::into_rts), with no second INIT.
+//!
+//! Whatever takes time gives a [`Pending`], to wait on, poll from an event loop, or `.await`.
+//!
+//! ```no_run
+//! use std::time::Duration;
+//! use qpair::{QpConfig, Rc, cm};
+//!
+//! const PATIENCE: Duration = Duration::from_secs(5);
+//!
+//! fn client() -> qpair::Result<()> {
+//!     let route = cm::Route::<Rc>::resolve(([192, 0, 2, 1], 7471).into(), PATIENCE)?.wait()?;
+//!     let device = route.open_device()?;
+//!     let (pd, mut cq) = (device.alloc_pd()?, device.create_cq(64)?);
+//!     let qp = pd.create_qp::<Rc>(&cq, QpConfig::default())?.into_init()?;
+//!
+//!     let (mut qp, connection) = route.connect(qp, b"hello", PATIENCE)?.wait()?;
+//!     qp.post_send(1, b"ping")?;
+//!     cq.wait(PATIENCE)?.result()?;
+//!     connection.disconnect(qp)?;
+//!     Ok(())
+//! }
+//!
+//! fn server() -> qpair::Result<()> {
+//!     let mut listener = cm::Listener::<Rc>::bind(([0, 0, 0, 0], 7471).into())?;
+//!     let incoming = listener.wait(Duration::MAX)?;
+//!     let device = incoming.open_device()?;
+//!     let (pd, mut cq) = (device.alloc_pd()?, device.create_cq(64)?);
+//!     let mut qp = pd.create_qp::<Rc>(&cq, QpConfig::default())?.into_init()?;
+//!     qp.post_recv(1, pd.alloc(64)?)?;
+//!
+//!     let (_qp, _connection) = incoming.accept(qp, b"", PATIENCE)?.wait()?;
+//!     println!("{:?}", cq.wait(PATIENCE)?);
+//!     Ok(())
+//! }
+//! ```
+
+mod connect;
+mod connection;
+mod datagram;
+mod failure;
+mod identifier;
+mod listener;
+mod pending;
+mod route;
+
+pub use connect::Connecting;
+pub use connection::{Closed, Connection};
+pub use datagram::{Membership, UdPeer, join};
+pub use identifier::Service;
+pub use listener::{Incoming, Listener};
+pub use pending::{Pending, Progress};
+pub use route::Route;

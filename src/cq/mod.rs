@@ -1,0 +1,291 @@
+//! Completion queues.
+
+mod channel;
+mod chores;
+mod completion;
+mod fetched;
+mod ledger;
+mod mail;
+mod poll;
+mod reader;
+mod sender;
+mod sleep;
+mod status;
+
+use std::collections::{BTreeMap, VecDeque};
+use std::fmt;
+use std::os::fd::AsFd;
+use std::sync::atomic::AtomicBool;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+pub use channel::CompletionChannel;
+pub use completion::{Completion, RequestKind, Success};
+pub(crate) use ledger::{Ledger, Reservation, srq_ring_name};
+pub(crate) use mail::Tie;
+pub use sender::Sender;
+pub use status::{CompletionError, Status};
+
+use self::channel::Channel;
+use crate::error::check_limit;
+use crate::ring::Ring;
+use crate::sys::{self, Errno, fd::Bell};
+use crate::wait::lock;
+use crate::{Device, Error, Result, unique_id};
+
+/// Names a [`Cq`] in events. No two CQs of a process have the same.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct CqId(pub(crate) usize);
+
+/// How to make a [`Cq`].
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct CqConfig {
+    capacity: u32,
+    channel: Option<CompletionChannel>,
+    vector: u32,
+    spin: Duration,
+}
+
+impl CqConfig {
+    /// A CQ for queues whose depths add up to at most `capacity`.
+    pub fn new(capacity: u32) -> Self {
+        Self { capacity, channel: None, vector: 0, spin: Duration::ZERO }
+    }
+
+    /// Shares `channel`. By default the CQ has one of its own.
+    pub fn channel(self, channel: &CompletionChannel) -> Self {
+        Self { channel: Some(channel.clone()), ..self }
+    }
+
+    /// The interrupt vector, below [`completion_vectors`](crate::DeviceInfo::completion_vectors).
+    /// The default is 0.
+    #[doc(alias = "comp_vector")]
+    pub fn vector(self, vector: u32) -> Self {
+        Self { vector, ..self }
+    }
+
+    /// How long [`Cq::wait`] polls before it sleeps. The default is not at all.
+    pub fn spin(self, spin: Duration) -> Self {
+        Self { spin, ..self }
+    }
+}
+
+/// A completion queue, and the one right to poll it.
+///
+/// Any number of queue pairs can share it. Each reserves its depths when it is made, so the CQ
+/// cannot overrun. To make them on one thread while another polls, use a [`CqHandle`].
+///
+/// If it is dropped first, its queue pairs keep their buffers until they are dropped too.
+///
+/// ```
+/// # let device = qpair::Device::open_default()?;
+/// let mut cq = device.create_cq(256)?;
+/// while let Some(done) = cq.poll()? {
+///     done.result()?;
+/// }
+/// # Ok::<(), qpair::Error>(())
+/// ```
+#[doc(alias = "ibv_cq")]
+pub struct Cq {
+    fetched: fetched::Fetched,
+    /// By ring index.
+    readers: Vec<reader::Reader>,
+    open_rings: usize,
+    /// By QP number.
+    members: BTreeMap<u32, reader::Member>,
+    has_srq: bool,
+    /// Results that are ready, and older than anything fetched.
+    backlog: VecDeque<Completion>,
+    chores: Vec<chores::Chore>,
+    raw: Vec<sys::ibv_wc>,
+    /// A ring without slots, for vacant readers.
+    nowhere: Ring,
+    spin: Duration,
+    #[cfg(feature = "tokio")]
+    reactor: crate::reactor::Registration,
+    handle: CqHandle,
+}
+
+/// A [`Cq`] as queue pairs need it: cloneable, and without the right to poll.
+#[derive(Clone)]
+pub struct CqHandle(Arc<Shared>);
+
+struct Shared {
+    cq: Arc<sys::Cq>,
+    id: CqId,
+    ledger: Arc<Ledger>,
+    /// `None` once the poller is gone.
+    mail: Mutex<Option<mail::Mail>>,
+    has_mail: AtomicBool,
+    bell: Arc<Bell>,
+    channel: Option<Arc<Channel>>,
+    /// Another library made it, and may have queue pairs on it that we do not know.
+    adopted: bool,
+    device: Device,
+}
+
+impl Device {
+    /// Makes a CQ for queues whose depths add up to at most `capacity`. A queue pair with the
+    /// default [`QpConfig`](crate::QpConfig) takes 64.
+    #[doc(alias = "ibv_create_cq")]
+    pub fn create_cq(&self, capacity: u32) -> Result<Cq> {
+        self.create_cq_with(CqConfig::new(capacity))
+    }
+
+    /// Makes a CQ as `config` says.
+    pub fn create_cq_with(&self, config: CqConfig) -> Result<Cq> {
+        let CqConfig { capacity, channel: shared, vector, spin } = config;
+        check_limit("the CQ's capacity", capacity, 1, "max_cqe", self.info().max_cqe)?;
+        let last_vector = self.info().completion_vectors.saturating_sub(1);
+        check_limit("the CQ's vector", vector, 0, "number of completion vectors", last_vector)?;
+        let failed = |errno: Errno| {
+            Error::os_pinning(format_args!("create a CQ of {capacity} on {}", self.name()), errno)
+        };
+
+        let (id, bell) = (CqId(unique_id() as usize), Arc::new(Bell::new().map_err(failed)?));
+        let channel = match &shared {
+            Some(shared) => {
+                self.require_same(&shared.device, "channel")?;
+                shared.channel.join(id, &bell);
+                shared.readable.add(bell.as_fd(), id.0 as u64).map_err(failed)?;
+                shared.channel.clone()
+            }
+            None => Channel::new(self)?,
+        };
+        let cq = sys::Cq::create(&channel.handle, capacity as i32, vector as i32, id.0);
+        let mut cq = Cq::new(self, cq.map_err(failed)?, id, capacity, bell, Some(channel));
+        cq.spin = spin;
+        Ok(cq)
+    }
+}
+
+impl Cq {
+    fn new(
+        device: &Device,
+        cq: sys::Cq,
+        id: CqId,
+        capacity: u32,
+        bell: Arc<Bell>,
+        channel: Option<Arc<Channel>>,
+    ) -> Self {
+        let cq = Arc::new(cq);
+        Self {
+            fetched: fetched::Fetched::new(sys::Poller::new(cq.clone())),
+            readers: Vec::new(),
+            open_rings: 0,
+            members: BTreeMap::new(),
+            has_srq: false,
+            backlog: VecDeque::new(),
+            chores: Vec::new(),
+            raw: Vec::new(),
+            nowhere: Ring::new(0),
+            spin: Duration::ZERO,
+            #[cfg(feature = "tokio")]
+            reactor: Default::default(),
+            handle: CqHandle(Arc::new(Shared {
+                cq,
+                id,
+                ledger: Ledger::new(capacity),
+                mail: Mutex::new(Some(mail::Mail::default())),
+                has_mail: AtomicBool::new(false),
+                bell,
+                adopted: channel.is_none(),
+                channel,
+                device: device.clone(),
+            })),
+        }
+    }
+
+    /// A CQ that another library made. We have no channel for it.
+    #[cfg(feature = "rdma-sys")]
+    pub(crate) fn adopted(
+        device: &Device,
+        cq: sys::Cq,
+        id: CqId,
+        capacity: u32,
+        bell: Bell,
+    ) -> Self {
+        Self::new(device, cq, id, capacity, Arc::new(bell), None)
+    }
+
+    /// A handle for making queue pairs on this CQ from other threads.
+    pub fn handle(&self) -> CqHandle {
+        self.handle.clone()
+    }
+
+    /// Its name in events and on its channel.
+    pub fn id(&self) -> CqId {
+        self.handle.id()
+    }
+
+    /// The capacity that it was made with.
+    pub fn capacity(&self) -> u32 {
+        self.handle.ledger().capacity
+    }
+
+    /// The C handle, for what this library lacks. It stays ours: do not poll or destroy it, and
+    /// make no queue pair on it but through this library.
+    pub fn as_raw(&self) -> *mut sys::ibv_cq {
+        self.handle.0.cq.as_ptr()
+    }
+}
+
+impl Drop for Cq {
+    fn drop(&mut self) {
+        if self.has_srq || self.handle.0.has_mail.load(std::sync::atomic::Ordering::Acquire) {
+            // Nobody else would free the SRQ slots that these completions name.
+            let _ = self.absorb();
+        }
+        let unread = lock(&self.handle.0.mail).take();
+        drop(unread);
+    }
+}
+
+impl CqHandle {
+    pub(crate) fn id(&self) -> CqId {
+        self.0.id
+    }
+
+    pub(crate) fn device(&self) -> &Device {
+        &self.0.device
+    }
+
+    pub(crate) fn ledger(&self) -> &Arc<Ledger> {
+        &self.0.ledger
+    }
+
+    pub(crate) fn c_handle(&self) -> &Arc<sys::Cq> {
+        &self.0.cq
+    }
+}
+
+impl AsRef<CqHandle> for Cq {
+    fn as_ref(&self) -> &CqHandle {
+        &self.handle
+    }
+}
+
+impl AsRef<CqHandle> for CqHandle {
+    fn as_ref(&self) -> &CqHandle {
+        self
+    }
+}
+
+impl fmt::Debug for Cq {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(
+            f,
+            "Cq({} on {}, capacity {})",
+            self.id().0,
+            self.handle.device().name(),
+            self.capacity()
+        )
+    }
+}
+
+impl fmt::Debug for CqHandle {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "CqHandle({} on {})", self.id().0, self.device().name())
+    }
+}

@@ -1,0 +1,125 @@
+//! Polling without waiting.
+
+use std::sync::atomic::Ordering::Acquire;
+
+use super::fetched::BATCH;
+use super::reader::Owner;
+use super::{Completion, Cq};
+use crate::sys::{Errno, ibv_wc};
+use crate::{Error, Result};
+
+impl Cq {
+    /// The next result, if there is one. It allocates nothing and takes no lock, but for the first
+    /// call after a queue pair came or went.
+    ///
+    /// Each queue gives its results in posting order. Those of a reset or dropped queue pair come
+    /// too, as [`Discarded`](crate::Status::Discarded).
+    ///
+    /// # Errors
+    /// If the provider's poll fails. A request that failed is a [`Completion`] like any other.
+    #[doc(alias = "ibv_poll_cq")]
+    #[inline(always)]
+    pub fn poll(&mut self) -> Result<Option<Completion>> {
+        match self.take_plain() {
+            Some(done) => Ok(Some(done)),
+            None => self.poll_in_full(),
+        }
+    }
+
+    // The backlog is older than anything fetched, so it is filled only when nothing is, or along
+    // with all that is. That is why `take_plain` need not look at it.
+    #[cold]
+    #[inline(never)]
+    fn poll_in_full(&mut self) -> Result<Option<Completion>> {
+        loop {
+            let done = self.backlog.pop_front().or_else(|| self.take_fetched());
+            if done.is_some() || !self.refill()? {
+                return Ok(done);
+            }
+            if let Some(done) = self.take_plain() {
+                return Ok(Some(done));
+            }
+        }
+    }
+
+    /// Only with no fetched completion left. False if there is nothing new to look at.
+    #[inline]
+    fn refill(&mut self) -> Result<bool> {
+        if self.chores.is_empty() && !self.handle.0.has_mail.load(Acquire) {
+            return Ok(self.fetched.fetch().map_err(poll_failed)? > 0);
+        }
+        self.refill_with_chores()
+    }
+
+    #[cold]
+    fn refill_with_chores(&mut self) -> Result<bool> {
+        if self.finish_chores() {
+            return Ok(true);
+        }
+        if self.handle.0.has_mail.load(Acquire) {
+            self.read_mail();
+        }
+        self.start_chores();
+        let fetched = self.fetched.fetch();
+        // A CQ that cannot be polled will not report the closed queues either.
+        let count = fetched.unwrap_or(0);
+        self.advance_chores(count, count < BATCH);
+        let progress = count > 0 || self.finish_chores();
+        fetched.map(|_| progress).map_err(poll_failed)
+    }
+
+    /// Moves what the CQ has now into the backlog, which frees the slots.
+    pub(crate) fn absorb(&mut self) -> Result<()> {
+        let most = self.backlog.len() + self.capacity() as usize;
+        loop {
+            while let Some(done) = self.take_fetched() {
+                self.backlog.push_back(done);
+            }
+            // Other threads may keep the CQ full.
+            if self.backlog.len() > most || !self.refill()? {
+                return Ok(());
+            }
+        }
+    }
+
+    /// The completions of [raw](crate::Raw) queue pairs that one call into the provider brings,
+    /// exactly as it wrote them.
+    ///
+    /// Results of other queue pairs on this CQ are kept for [`poll`](Self::poll), which also
+    /// delivers raw completions, in the library's form.
+    #[inline]
+    pub fn poll_raw(&mut self) -> Result<&[ibv_wc]> {
+        if self.fetched.peek().is_none() {
+            self.refill()?;
+        }
+        // A QP with an SRQ has a send ring, but maybe on another CQ.
+        if self.open_rings == 0 && !self.has_srq && !self.handle.0.has_mail.load(Acquire) {
+            return Ok(self.fetched.take_all());
+        }
+        Ok(self.sort_out_raw())
+    }
+
+    #[inline(never)]
+    fn sort_out_raw(&mut self) -> &[ibv_wc] {
+        self.raw.clear();
+        while let Some(&wc) = self.fetched.peek() {
+            match self.owner(&wc) {
+                Some(Owner::Raw) => {
+                    self.raw.push(wc);
+                    self.fetched.advance();
+                }
+                Some(owner) => {
+                    let done = self.take_owned(owner, &wc);
+                    self.backlog.extend(done);
+                }
+                None => self.fetched.advance(),
+            }
+        }
+        &self.raw
+    }
+}
+
+#[cold]
+fn poll_failed(errno: Errno) -> Error {
+    Error::os("poll the CQ", errno)
+}

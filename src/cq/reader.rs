@@ -1,0 +1,271 @@
+//! Matches the device's completions to slots. Only this module takes a posted request from a ring.
+#![allow(unsafe_code)]
+
+use std::mem;
+use std::sync::atomic::Ordering::Relaxed;
+
+use super::completion::Report;
+use super::ledger::{RingName, ring_index};
+use super::mail::{Opened, Source};
+use super::status::{DISCARDED, FLUSH_REQUESTED};
+use super::{Completion, Cq, Sender, Status};
+use crate::RequestKind;
+use crate::memory::Held;
+use crate::ring::{Entry, GRH_LEN, PLAIN, Position};
+use crate::sys::{self, ibv_wc};
+
+/// The poller's place in one QP's ring.
+pub(super) struct Reader {
+    /// The oldest request. Of a vacant reader, the wall of `Cq::nowhere`.
+    at: Position,
+    qp_num: u32,
+    open: Option<Box<OpenRing>>,
+}
+
+struct OpenRing {
+    source: Source,
+    name: RingName,
+    receives: bool,
+}
+
+/// A QP whose completions are known by its number alone.
+pub(super) enum Member {
+    Srq { source: Source, name: u32 },
+    Raw { serial: u64 },
+}
+
+pub(super) enum Owner {
+    Ring(usize),
+    Srq,
+    Raw,
+}
+
+impl Cq {
+    /// The common case: a success, for a request that needs no further work.
+    #[inline(always)]
+    pub(super) fn take_plain(&mut self) -> Option<Completion> {
+        let wc = self.fetched.peek()?;
+        let reader = self.readers.get_mut(ring_index(wc.wr_id))?;
+        let (at, qp_num) = (reader.at, reader.qp_num);
+        if wc.status != sys::IBV_WC_SUCCESS || wc.qp_num != qp_num {
+            return None;
+        }
+        // SAFETY: a reader keeps its ring alive, and the CQ that of the vacant ones.
+        let state = unsafe { at.state() };
+        if state & PLAIN == 0 {
+            return None;
+        }
+        let report = Report::of_success(wc);
+        if wc.wr_id == at.id() {
+            self.fetched.advance();
+        } else if !self.fetched.is_settling() {
+            return None;
+        }
+        // SAFETY: the slot has a value, so it is not the wall. The device has completed this
+        // request, or a later one of the same send queue, as `take_from_ring` has checked.
+        let Entry { tag, mut held, path } = unsafe {
+            reader.at = at.next();
+            at.take()
+        };
+        // A plain request has none.
+        mem::forget(path);
+        if state == PLAIN | RequestKind::Recv as u8 {
+            held.set_received(report.landed());
+        }
+        Some(Completion::new(tag, held, state, qp_num, report))
+    }
+
+    /// The next result among the fetched completions. Those of no known request are dropped.
+    pub(super) fn take_fetched(&mut self) -> Option<Completion> {
+        loop {
+            let wc = *self.fetched.peek()?;
+            let done = match self.owner(&wc) {
+                Some(owner) => self.take_owned(owner, &wc),
+                None => self.skip(),
+            };
+            if done.is_some() {
+                return done;
+            }
+        }
+    }
+
+    /// One step on the first fetched completion. It stays first while it settles earlier requests.
+    pub(super) fn take_owned(&mut self, owner: Owner, wc: &ibv_wc) -> Option<Completion> {
+        match owner {
+            Owner::Ring(index) => self.take_from_ring(index, wc),
+            Owner::Srq => {
+                self.fetched.advance();
+                let Member::Srq { source, .. } = self.members.get(&wc.qp_num)? else { return None };
+                // SAFETY: the device names a slot of an SRQ once, to one poller, when it is done.
+                unsafe { source.take(source.books.ring.find(wc.wr_id)?, Ok(wc)) }
+            }
+            Owner::Raw => {
+                self.fetched.advance();
+                let state = RequestKind::Raw as u8;
+                Some(Completion::new(wc.wr_id, Held::None, state, wc.qp_num, Report::of(wc)))
+            }
+        }
+    }
+
+    fn skip(&mut self) -> Option<Completion> {
+        self.fetched.advance();
+        None
+    }
+
+    pub(super) fn owner(&mut self, wc: &ibv_wc) -> Option<Owner> {
+        self.known_owner(wc).or_else(|| {
+            self.read_mail();
+            self.known_owner(wc).or(self.handle.0.adopted.then_some(Owner::Raw))
+        })
+    }
+
+    /// A raw QP's `wr_id` can be anything, so the QP number must agree too.
+    fn known_owner(&self, wc: &ibv_wc) -> Option<Owner> {
+        let (index, ring_name) = (ring_index(wc.wr_id), (wc.wr_id >> 32) as u32);
+        let ring = self.readers.get(index).and_then(|reader| reader.open.as_ref());
+        if ring.is_some_and(|ring| ring.name.name == ring_name && ring.source.qp_num == wc.qp_num) {
+            return Some(Owner::Ring(index));
+        }
+        match self.members.get(&wc.qp_num)? {
+            Member::Srq { name, .. } => (*name == ring_name).then_some(Owner::Srq),
+            Member::Raw { .. } => Some(Owner::Raw),
+        }
+    }
+
+    fn take_from_ring(&mut self, index: usize, wc: &ibv_wc) -> Option<Completion> {
+        let Reader { at, open: Some(ring), .. } = &mut self.readers[index] else {
+            return self.skip();
+        };
+        let oldest = *at;
+        // SAFETY: both positions are of the reader's ring.
+        let is_taken = |at: Position| unsafe { at.state() } != 0;
+        if !ring.source.books.ring.find(wc.wr_id).is_some_and(is_taken) || !is_taken(oldest) {
+            return self.skip();
+        }
+        let outcome = if wc.wr_id == oldest.id() {
+            self.fetched.advance();
+            Ok(wc)
+        } else if ring.receives {
+            // Every receive has a completion, so this one's was lost.
+            Err(DISCARDED)
+        } else {
+            // Unsignaled, and finished: had it failed or been flushed, it would have a completion.
+            self.fetched.mark_settling();
+            Err(sys::IBV_WC_SUCCESS)
+        };
+        // SAFETY: the slot has a value, so it is not the wall. A work queue completes in order,
+        // and the device has completed this request or a later one.
+        unsafe {
+            *at = oldest.next();
+            ring.source.take(oldest, outcome)
+        }
+    }
+
+    pub(super) fn read_mail(&mut self) {
+        let mail = self.handle.collect_mail();
+        self.chores.extend(mail.chores);
+        for opened in mail.opened.into_values() {
+            match opened {
+                Opened::Ring { source, name, receives } => {
+                    let (index, at, qp_num) =
+                        (name.index(), source.books.ring.start(name.name), source.qp_num);
+                    while self.readers.len() <= index {
+                        self.readers.push(self.vacant_reader());
+                    }
+                    let open = Some(Box::new(OpenRing { source, name, receives }));
+                    self.readers[index] = Reader { at, qp_num, open };
+                    self.open_rings += 1;
+                }
+                Opened::Srq { source, name } => {
+                    self.members.insert(source.qp_num, Member::Srq { source, name });
+                    self.has_srq = true;
+                }
+                Opened::Raw { serial, qp_num } => {
+                    _ = self.members.insert(qp_num, Member::Raw { serial })
+                }
+            }
+        }
+    }
+
+    fn vacant_reader(&self) -> Reader {
+        Reader { at: self.nowhere.start(u32::MAX), qp_num: u32::MAX, open: None }
+    }
+
+    /// Gives back what a closed tie has left in its ring.
+    pub(super) fn close_ring(&mut self, index: usize, serial: u64) {
+        let vacant = self.vacant_reader();
+        let is_ours =
+            |reader: &&mut Reader| reader.open.as_ref().is_some_and(|r| r.source.serial == serial);
+        let closed =
+            self.readers.get_mut(index).filter(is_ours).map(|reader| mem::replace(reader, vacant));
+        let Some(Reader { mut at, open: Some(ring), .. }) = closed else { return };
+        self.open_rings -= 1;
+        for _ in 0..ring.source.books.ring.depth() {
+            // SAFETY: `ring` is alive and has slots. `Tie::close` promised that the device is done.
+            unsafe {
+                self.backlog.extend(ring.source.take(at, Err(DISCARDED)));
+                at = at.next();
+            }
+        }
+    }
+
+    pub(super) fn close_member(&mut self, qp_num: u32, serial: u64) {
+        // After a RESET, the QP may be a member again already.
+        if let Some(
+            Member::Raw { serial: known }
+            | Member::Srq { source: Source { serial: known, .. }, .. },
+        ) = self.members.get(&qp_num)
+        {
+            if *known == serial {
+                self.members.remove(&qp_num);
+            }
+        }
+    }
+}
+
+impl Source {
+    /// Empties a slot, if it has a request. `outcome` is its own completion, or else its status.
+    ///
+    /// # Safety
+    /// `at` is a slot of this ring, which the device is done with and nobody else takes.
+    unsafe fn take(&self, at: Position, outcome: Result<&ibv_wc, u32>) -> Option<Completion> {
+        // SAFETY: `self` keeps the ring alive.
+        let state = Some(unsafe { at.state() }).filter(|&state| state != 0)?;
+        let mut report = outcome.map_or_else(Report::with_status, |wc| self.interpret(wc));
+        // Before the slot is free: the next receive in it overwrites the header.
+        let sender = outcome.ok().and_then(|wc| self.sender(at, wc));
+        if sender.is_some() {
+            report.byte_len = report.byte_len.saturating_sub(GRH_LEN as u32);
+        }
+        // SAFETY: the slot has a value; the rest is passed on from the caller.
+        let entry = unsafe { at.take() };
+        let real_error =
+            report.status != sys::IBV_WC_SUCCESS && !Status::from_code(report.status).is_flush();
+        if state == RequestKind::Signal as u8 && !real_error {
+            return None;
+        }
+        let mut done = Completion::settle(entry, state, self.qp_num, report);
+        done.sender = sender;
+        Some(done)
+    }
+
+    fn interpret(&self, wc: &ibv_wc) -> Report {
+        let (failed, requested) = (&self.signals.failed, &self.signals.flush_requested);
+        match wc.status {
+            sys::IBV_WC_SUCCESS => {}
+            sys::IBV_WC_WR_FLUSH_ERR if requested.load(Relaxed) && !failed.load(Relaxed) => {
+                return Report::with_status(FLUSH_REQUESTED);
+            }
+            sys::IBV_WC_WR_FLUSH_ERR => {}
+            _ => failed.store(true, Relaxed),
+        }
+        Report::of(wc)
+    }
+
+    fn sender(&self, at: Position, wc: &ibv_wc) -> Option<Sender> {
+        let headers = self.books.headers.as_ref().filter(|_| wc.status == sys::IBV_WC_SUCCESS)?;
+        let mut header = [0; GRH_LEN];
+        headers.read(at.index() * GRH_LEN, &mut header).ok()?;
+        Some(Sender::new(wc, &header))
+    }
+}

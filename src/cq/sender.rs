@@ -1,0 +1,99 @@
+//! A datagram's sender, read from its completion and its routing header.
+
+use std::net::IpAddr;
+
+use crate::Gid;
+use crate::ring::GRH_LEN;
+use crate::sys::{self, ibv_wc};
+
+/// Who sent a datagram. [`Qp::reply_handle`](crate::Qp::reply_handle) makes the way back.
+///
+/// Making an address handle is slow, so keep them in a map with this as the key.
+#[doc(alias("ibv_grh", "src_qp"))]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Sender {
+    qp_num: u32,
+    lid: u16,
+    pub(crate) service_level: u8,
+    pub(crate) route: Option<Route>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Route {
+    pub from: Gid,
+    pub to: Gid,
+    /// RoCE v2, and not v1 or InfiniBand.
+    pub over_udp: bool,
+}
+
+impl Sender {
+    pub(super) fn new(wc: &ibv_wc, header: &[u8; GRH_LEN]) -> Self {
+        let route = (wc.wc_flags & sys::IBV_WC_GRH != 0).then(|| Route::parse(header));
+        // On RoCE v2 drivers leave these two undefined, which would spoil this as a map's key.
+        let (lid, service_level) =
+            if route.is_some_and(|route| route.over_udp) { (0, 0) } else { (wc.slid, wc.sl & 0xf) };
+        Self { qp_num: wc.src_qp & 0xff_ffff, lid, service_level, route }
+    }
+
+    /// The number of the sending queue pair.
+    pub fn qp_num(&self) -> u32 {
+        self.qp_num
+    }
+
+    /// The sender's LID. It means something on InfiniBand only.
+    pub fn lid(&self) -> u16 {
+        self.lid
+    }
+
+    /// The sender's GID, unless the datagram stayed in an InfiniBand subnet and carried none.
+    pub fn gid(&self) -> Option<Gid> {
+        self.route.map(|route| route.from)
+    }
+}
+
+impl Route {
+    /// The header is an IPv6 one, or an IPv4 one in the last 20 bytes with anything before it.
+    fn parse(header: &[u8; GRH_LEN]) -> Self {
+        const UDP: u8 = 17;
+        let ipv4 = &header[20..];
+        if ipv4[0] == 0x45 && (header[0] >> 4 != 6 || has_ipv4_checksum(ipv4)) {
+            let gid =
+                |at: usize| IpAddr::from([ipv4[at], ipv4[at + 1], ipv4[at + 2], ipv4[at + 3]]);
+            return Self { from: gid(12).into(), to: gid(16).into(), over_udp: true };
+        }
+        let gid = |at: usize| Gid::from(std::array::from_fn(|index| header[at + index]));
+        Self { from: gid(8), to: gid(24), over_udp: header[6] == UDP }
+    }
+}
+
+fn has_ipv4_checksum(header: &[u8]) -> bool {
+    let words =
+        header.chunks_exact(2).map(|pair| u32::from(u16::from_be_bytes([pair[0], pair[1]])));
+    // A right ones' complement sum folds to all ones.
+    words.sum::<u32>() % 0xffff == 0
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn leftovers_that_look_like_ipv6_do_not_hide_an_ipv4_header() {
+        let mut header = [0x60; GRH_LEN];
+        header[20..].copy_from_slice(&[
+            0x45, 0, 0, 0x73, 0, 0, 0x40, 0, 0x40, 0x11, 0xb8, 0x61, 192, 168, 0, 1, 192, 168, 0,
+            199,
+        ]);
+        assert_eq!(Route::parse(&header).from.to_string(), "192.168.0.1");
+    }
+
+    #[test]
+    fn an_ipv6_address_that_looks_like_ipv4_stays_ipv6() {
+        let from: Gid = "2001:db8::4500:1".parse().unwrap();
+        let mut header = [0; GRH_LEN];
+        (header[0], header[6]) = (0x60, 0x1b);
+        header[8..24].copy_from_slice(&from.octets());
+        let route = Route::parse(&header);
+        assert_eq!((route.from, route.over_udp), (from, false));
+    }
+}

@@ -1,0 +1,158 @@
+//! How a request failed, and what to check.
+
+use std::fmt;
+
+use crate::{Error, ErrorKind, RequestKind, sys};
+
+/// Codes of our own, beside C's.
+pub(super) const FLUSH_REQUESTED: u32 = u32::MAX - 1;
+pub(super) const DISCARDED: u32 = u32::MAX;
+
+macro_rules! statuses {
+    ($($name:ident = $code:path, $text:literal, $hint:literal;)*) => {
+        /// Why a request did not succeed.
+        #[doc(alias = "ibv_wc_status")]
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+        #[non_exhaustive]
+        pub enum Status {
+            $(#[doc = $hint] $name,)*
+            /// An `ibv_wc_status` that this release has no name for.
+            Other(u32),
+        }
+
+        impl Status {
+            pub(super) fn from_code(code: u32) -> Self {
+                match code {
+                    $($code => Self::$name,)*
+                    other => Self::Other(other),
+                }
+            }
+
+            /// The likely causes, and what to check.
+            pub fn hint(self) -> &'static str {
+                match self {
+                    $(Self::$name => $hint,)*
+                    Self::Other(_) => "This status belongs to a transport or an offload that qpair \
+                        does not use. Look up the vendor's error code, and read `dmesg`.",
+                }
+            }
+        }
+
+        impl fmt::Display for Status {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                match self {
+                    $(Self::$name => f.write_str($text),)*
+                    Self::Other(code) => write!(f, "status {code}"),
+                }
+            }
+        }
+    };
+}
+
+statuses! {
+    Flushed = sys::IBV_WC_WR_FLUSH_ERR, "flushed",
+        "The queue pair failed before this request's turn. The cause is the first completion with \
+         another status, on either of its CQs, or else a device event.";
+    FlushRequested = FLUSH_REQUESTED, "flushed on request",
+        "The queue pair was healthy, and was moved to ERR before this request completed.";
+    Discarded = DISCARDED, "discarded",
+        "The queue pair was reset or dropped before a completion came. The request may have been \
+         carried out in full, in part or not at all.";
+    LocalLength = sys::IBV_WC_LOC_LEN_ERR, "local length error",
+        "The message was longer than the receive that it met. Post larger receives.";
+    LocalOperation = sys::IBV_WC_LOC_QP_OP_ERR, "local operation error",
+        "The device could not carry out the request. Check that it has this operation; soft-RoCE \
+         also reports a receive that was too short this way.";
+    LocalProtection = sys::IBV_WC_LOC_PROT_ERR, "local protection error",
+        "The local memory is not registered for this use. Check the keys and ranges of raw posts, \
+         and that a dma-buf is still valid.";
+    WindowBind = sys::IBV_WC_MW_BIND_ERR, "window bind error",
+        "The device refused the bind. Check that it has the rights asked for; allocate a new window.";
+    BadResponse = sys::IBV_WC_BAD_RESP_ERR, "bad response",
+        "The peer answered with the wrong kind of packet. Check that both sides used each other's \
+         current endpoint.";
+    LocalAccess = sys::IBV_WC_LOC_ACCESS_ERR, "local access error",
+        "A peer's write with immediate data named memory that it may not write. Check the slice \
+         that it was given.";
+    RemoteInvalidRequest = sys::IBV_WC_REM_INV_REQ_ERR, "invalid request at the peer",
+        "Check that the peer's queue pair allows this access, that its receive is long enough, and \
+         that both sides have the same MTU and matching read depths.";
+    RemoteAccess = sys::IBV_WC_REM_ACCESS_ERR, "remote access error",
+        "The key, range or right is wrong at the peer. Check that it has not dropped the region or \
+         taken back the window, and that the region is in the domain of its queue pair.";
+    RemoteOperation = sys::IBV_WC_REM_OP_ERR, "remote operation error",
+        "The peer could not finish the request, often because its receive was too short. Look at \
+         the peer's completions.";
+    RetryExceeded = sys::IBV_WC_RETRY_EXC_ERR, "retries exceeded",
+        "The peer did not answer. Check that it is alive and in RTR or RTS, that each side has the \
+         other's current endpoint, that the link is up, and that UDP port 4791 is open for RoCE v2. \
+         On a lossy network raise the timeout.";
+    RnrRetryExceeded = sys::IBV_WC_RNR_RETRY_EXC_ERR, "receiver not ready",
+        "The peer had no receive posted. Post receives before the sender starts, or raise `rnr_retry`.";
+    RemoteAbort = sys::IBV_WC_REM_ABORT_ERR, "aborted by the peer",
+        "The peer gave up the operation. Look at its completions and events.";
+    Fatal = sys::IBV_WC_FATAL_ERR, "fatal device error",
+        "The device failed. Read its events and `dmesg`, and open it again.";
+    ResponseTimeout = sys::IBV_WC_RESP_TIMEOUT_ERR, "response timeout",
+        "The peer took the request and did not answer it. Check the peer and the link.";
+    General = sys::IBV_WC_GENERAL_ERR, "general error",
+        "The device gives no reason. Look up the vendor's error code, and read `dmesg`.";
+}
+
+impl Status {
+    /// Whether the request was only swept away: [`Flushed`](Self::Flushed),
+    /// [`FlushRequested`](Self::FlushRequested) or [`Discarded`](Self::Discarded). Any other status
+    /// is the real error.
+    pub fn is_flush(self) -> bool {
+        matches!(self, Self::Flushed | Self::FlushRequested | Self::Discarded)
+    }
+}
+
+/// A request that did not succeed. It has no length and no opcode, since devices leave those
+/// undefined.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct CompletionError {
+    pub(super) tag: u64,
+    pub(super) qp_num: u32,
+    pub(super) kind: RequestKind,
+    pub(super) status: Status,
+    pub(super) vendor_error: u32,
+}
+
+impl CompletionError {
+    /// Why it failed.
+    pub fn status(&self) -> Status {
+        self.status
+    }
+
+    /// The vendor's own code, or 0.
+    #[doc(alias = "vendor_err")]
+    pub fn vendor_error(&self) -> u32 {
+        self.vendor_error
+    }
+}
+
+impl fmt::Display for CompletionError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} {} on QP {} failed: {}", self.kind, self.tag, self.qp_num, self.status)?;
+        if self.vendor_error != 0 {
+            write!(f, " (vendor error {:#x})", self.vendor_error)?;
+        }
+        write!(f, ". {}", self.status.hint())
+    }
+}
+
+impl fmt::Debug for CompletionError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, f)
+    }
+}
+
+impl std::error::Error for CompletionError {}
+
+impl From<CompletionError> for Error {
+    #[cold]
+    fn from(error: CompletionError) -> Self {
+        Self::new(ErrorKind::Completion, error.to_string().trim_end_matches('.'))
+    }
+}

@@ -1,0 +1,57 @@
+//! Protection domains.
+
+use std::fmt;
+use std::sync::Arc;
+
+use crate::{Device, Error, Result, sys};
+
+/// A protection domain: memory and queue pairs work together only within one.
+///
+/// Clones are the same domain.
+///
+/// ```
+/// let pd = qpair::Device::open_default()?.alloc_pd()?;
+/// let buffer = pd.alloc_from(b"hello")?;
+/// assert_eq!(&buffer[..], b"hello");
+/// # Ok::<(), qpair::Error>(())
+/// ```
+#[doc(alias = "ibv_pd")]
+#[derive(Clone)]
+pub struct Pd {
+    pub(crate) handle: Arc<sys::Pd>,
+    pub(crate) device: Device,
+}
+
+impl Device {
+    /// Makes a protection domain.
+    #[doc(alias = "ibv_alloc_pd")]
+    pub fn alloc_pd(&self) -> Result<Pd> {
+        let handle = sys::Pd::alloc(self.context()).map_err(|errno| {
+            Error::os(format_args!("allocate a protection domain on {}", self.name()), errno)
+        })?;
+        Ok(Pd { handle: Arc::new(handle), device: self.clone() })
+    }
+}
+
+impl Pd {
+    /// The device that it was made on.
+    pub fn device(&self) -> &Device {
+        &self.device
+    }
+
+    /// The C handle, for what this library lacks. It stays ours: do not deallocate it.
+    pub fn as_raw(&self) -> *mut sys::ibv_pd {
+        self.handle.as_ptr()
+    }
+
+    /// Unique for as long as anything made in the domain exists.
+    pub(crate) fn id(&self) -> usize {
+        self.as_raw().addr()
+    }
+}
+
+impl fmt::Debug for Pd {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Pd({} at {:#x})", self.device.name(), self.id())
+    }
+}

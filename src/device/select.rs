@@ -1,0 +1,215 @@
+//! Choosing a device, a port and a source GID.
+
+use std::fmt;
+use std::net::IpAddr;
+
+use super::gid::{self, Gid, GidEntry};
+use super::{Device, LinkLayer, PortInfo, PortState, absent};
+use crate::{Error, ErrorKind, Result, sys};
+
+/// Which device, port and source address to use. What is not named is chosen.
+///
+/// The choice is an active port and, on Ethernet, its best GID: RoCE v2 before v1, routable
+/// before link-local, IPv4 before IPv6. Among equals the first device wins.
+///
+/// ```
+/// use qpair::{Device, Selector};
+///
+/// let name = Device::names()?.remove(0);
+/// let device = Device::open_with(&Selector::default().device(name).port(1))?;
+/// println!("sending from {}", device.source_gid()?);
+/// # Ok::<(), qpair::Error>(())
+/// ```
+#[derive(Clone, Debug, Default)]
+#[must_use]
+pub struct Selector {
+    device: Option<String>,
+    port: Option<u8>,
+    gid: GidChoice,
+}
+
+impl Selector {
+    /// The device with this name, such as `mlx5_0`.
+    pub fn device(mut self, name: impl Into<String>) -> Self {
+        self.device = Some(name.into());
+        self
+    }
+
+    /// This port. Ports count from 1.
+    pub fn port(mut self, port: u8) -> Self {
+        self.port = Some(port);
+        self
+    }
+
+    /// The GID at this index. An address or an interface survives renumbering; an index does not.
+    pub fn gid_index(mut self, index: u32) -> Self {
+        self.gid.index = Some(index);
+        self
+    }
+
+    /// A GID of this network interface, on RoCE.
+    pub fn interface(mut self, name: impl Into<String>) -> Self {
+        self.gid.interface = Some(name.into());
+        self
+    }
+
+    /// The GID of this local IP address, on RoCE.
+    pub fn address(mut self, address: IpAddr) -> Self {
+        self.gid.address = Some(address.into());
+        self
+    }
+}
+
+/// The user's conditions on the source GID. They are applied to a fresh table at each use.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct GidChoice {
+    pub index: Option<u32>,
+    pub interface: Option<String>,
+    pub address: Option<Gid>,
+}
+
+impl GidChoice {
+    /// The entries that meet the conditions, best first.
+    pub fn candidates<'t>(&self, table: &'t [GidEntry]) -> Vec<&'t GidEntry> {
+        let mut found: Vec<&GidEntry> = table
+            .iter()
+            // A path has 8 bits for its source's index.
+            .filter(|entry| entry.index <= u8::MAX.into())
+            .filter(|entry| self.index.is_none_or(|index| index == entry.index))
+            .filter(|entry| self.address.is_none_or(|address| address == entry.gid))
+            .filter(|entry| self.interface.is_none() || self.interface == entry.interface)
+            .collect();
+        found.sort_by_key(|entry| entry.rank());
+        found
+    }
+
+    /// `place` names the device and port.
+    pub fn best(&self, table: &[GidEntry], place: impl fmt::Display) -> Result<GidEntry> {
+        self.candidates(table).first().map(|&entry| entry.clone()).ok_or_else(|| {
+            let message = format!("{place} has no GID{self}. Usable entries: {}", gid::list(table));
+            Error::new(ErrorKind::NoGid, message)
+        })
+    }
+}
+
+impl fmt::Display for GidChoice {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.index.iter().try_for_each(|index| write!(f, " at index {index}"))?;
+        self.address.iter().try_for_each(|address| write!(f, " for address {address}"))?;
+        self.interface.iter().try_for_each(|name| write!(f, " on interface {name}"))
+    }
+}
+
+impl Device {
+    /// Opens the device that `selector` describes.
+    ///
+    /// # Errors
+    /// Each with its remedy: [`NoKernelSupport`](ErrorKind::NoKernelSupport),
+    /// [`NoDevice`](ErrorKind::NoDevice), [`PermissionDenied`](ErrorKind::PermissionDenied),
+    /// [`PortDown`](ErrorKind::PortDown), [`NoGid`](ErrorKind::NoGid), and
+    /// [`Unsupported`](ErrorKind::Unsupported) for iWARP.
+    #[doc(alias = "ibv_open_device")]
+    pub fn open_with(selector: &Selector) -> Result<Self> {
+        let list = absent::device_list()?;
+        let mut best: Option<(Self, GidEntry)> = None;
+        let mut failures: Vec<Error> = Vec::new();
+        for (position, entry) in list.entries().into_iter().enumerate() {
+            if selector.device.as_ref().is_some_and(|name| *name != entry.name) {
+                continue;
+            }
+            match Self::open_entry(&list, position, entry).and_then(|d| d.select(selector)) {
+                Ok(found) => best = better(best, found),
+                Err(error) => failures.push(error),
+            }
+        }
+        match best {
+            Some((device, _)) => Ok(device),
+            None => Err(combine(failures)
+                .unwrap_or_else(|| absent::no_device(&list, selector.device.as_deref()))),
+        }
+    }
+
+    /// Opens a device whatever the state of its ports, to look at it or to wait for its events.
+    ///
+    /// Its default port is the one that [`open`](Self::open) would choose, or else port 1.
+    pub fn open_unchecked(name: &str) -> Result<Self> {
+        let list = absent::device_list()?;
+        let found = list.entries().into_iter().enumerate().find(|(_, entry)| entry.name == name);
+        let (position, entry) = found.ok_or_else(|| absent::no_device(&list, Some(name)))?;
+        Ok(Self::open_entry(&list, position, entry)?.with_best_port())
+    }
+
+    pub(crate) fn with_best_port(self) -> Self {
+        self.select(&Selector::default()).map_or(self, |(device, _)| device)
+    }
+
+    fn open_entry(
+        list: &sys::DeviceList,
+        position: usize,
+        entry: sys::DeviceEntry,
+    ) -> Result<Self> {
+        refuse_iwarp(&entry)?;
+        let context = list.open(position).map_err(|errno| absent::cannot_open(&entry, errno))?;
+        let info = Self::examine(&context, &entry.name)?;
+        Ok(Self::new(context, entry.name, info))
+    }
+
+    fn select(&self, selector: &Selector) -> Result<(Self, GidEntry)> {
+        let mut best: Option<(Self, GidEntry)> = None;
+        let mut failures: Vec<Error> = Vec::new();
+        for port in selector.port.map_or(1..=self.info().ports, |port| port..=port) {
+            let device = Self { opened: self.opened.clone(), port, gid: selector.gid.clone() };
+            match self.active_port(port).and_then(|_| device.source_gid()) {
+                Ok(source) => best = better(best, (device, source)),
+                Err(error) => failures.push(error),
+            }
+        }
+        best.ok_or_else(|| {
+            let no_ports =
+                || Error::new(ErrorKind::PortDown, format!("{} has no port", self.name()));
+            combine(failures).unwrap_or_else(no_ports)
+        })
+    }
+
+    pub(crate) fn active_port(&self, number: u8) -> Result<PortInfo> {
+        let port = self.port_info(number)?;
+        let remedy = match (port.state, port.link_layer) {
+            (PortState::Active, _) => return Ok(port),
+            (PortState::Init | PortState::Armed, LinkLayer::InfiniBand) => {
+                "The link is up but not configured: start a subnet manager (opensm) on the fabric"
+            }
+            (_, LinkLayer::InfiniBand) => "Check the cable and the switch (`ibstat`)",
+            (_, LinkLayer::Ethernet) => {
+                "Check the cable, and bring its interface up: `rdma link` names it, then \
+                 `ip link set INTERFACE up`"
+            }
+        };
+        let message = format!("{} port {number} is {}, not active", self.name(), port.state);
+        Err(Error::new(ErrorKind::PortDown, message).and(remedy))
+    }
+}
+
+pub(crate) fn refuse_iwarp(entry: &sys::DeviceEntry) -> Result<()> {
+    if entry.transport != sys::IBV_TRANSPORT_IWARP {
+        return Ok(());
+    }
+    let message = format!(
+        "{} is an iWARP device, which qpair does not support: its queue pairs follow another \
+         state machine. Switch the adapter to RoCE, or choose another device",
+        entry.name
+    );
+    Err(Error::new(ErrorKind::Unsupported, message))
+}
+
+fn better(best: Option<(Device, GidEntry)>, new: (Device, GidEntry)) -> Option<(Device, GidEntry)> {
+    let quality = |(_, source): &(Device, GidEntry)| {
+        let (old_protocol, link_local, ipv6, _) = source.rank();
+        (old_protocol, link_local, ipv6)
+    };
+    best.into_iter().chain([new]).min_by_key(quality)
+}
+
+/// One error that gives every candidate's reason.
+fn combine(failures: Vec<Error>) -> Option<Error> {
+    failures.into_iter().reduce(|all, next| all.and(next))
+}

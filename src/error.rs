@@ -1,0 +1,235 @@
+//! The error of everything but posting, transitions and completions, which convert into it.
+
+use std::fmt::{self, Display};
+use std::io;
+
+use crate::sys::{Errno, os};
+
+/// A result whose error is [`Error`] unless another is named.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// A failure, as text that says what was tried, why it failed and what to do.
+///
+/// Match on [`kind`](Self::kind); the text is for people and may change.
+///
+/// ```
+/// use qpair::{Device, ErrorKind};
+///
+/// let error = Device::open("no_such_0").unwrap_err();
+/// assert_eq!(error.kind(), ErrorKind::NoDevice);
+/// println!("{error}"); // names the devices that exist
+/// ```
+#[derive(Clone)]
+pub struct Error(Box<Details>);
+
+#[derive(Clone)]
+struct Details {
+    kind: ErrorKind,
+    message: String,
+    errno: Option<Errno>,
+    rejection_data: Option<Vec<u8>>,
+}
+
+/// The class of an [`Error`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// The kernel has no RDMA support loaded.
+    NoKernelSupport,
+    /// There is no RDMA device, or none with that name, interface or address.
+    NoDevice,
+    /// The port is not active.
+    PortDown,
+    /// The GID table has no entry that fits.
+    NoGid,
+    /// A device file, or a privileged setting, is closed to this user.
+    PermissionDenied,
+    /// The device or its driver lacks the feature.
+    Unsupported,
+    /// An argument is out of range, or does not go with another.
+    InvalidArgument,
+    /// A request exceeds a limit of the device.
+    LimitExceeded,
+    /// A completion queue has no room for a queue pair's depths.
+    CqTooSmall,
+    /// The locked-memory limit (`ulimit -l`) is too low.
+    MemoryLockLimit,
+    /// The system is out of memory or file descriptors.
+    OutOfResources,
+    /// The object is still in use, or has not drained yet.
+    Busy,
+    /// The peer's endpoint cannot work with ours.
+    IncompatiblePeer,
+    /// Bytes or text that should hold an endpoint, a remote slice or a handshake do not.
+    Malformed,
+    /// The data is in a format version that this release does not know.
+    NewerVersion,
+    /// The driver failed a call; see [`Error::os_error`].
+    Driver,
+    /// The device does not report the state that was asked for.
+    Unconfirmed,
+    /// A request was refused; see [`PostError`](crate::PostError).
+    Post,
+    /// A request failed; see [`CompletionError`](crate::CompletionError).
+    Completion,
+    /// The deadline passed.
+    TimedOut,
+    /// The device was removed or failed for good.
+    DeviceGone,
+    /// No route leads to the address.
+    NoRoute,
+    /// The address is in use.
+    AddressInUse,
+    /// The peer's host answered, and nobody listens on that port.
+    NobodyListening,
+    /// The peer refused the connection; see [`Error::rejection_data`].
+    Rejected,
+    /// The peer went away before the connection was complete.
+    PeerVanished,
+    /// The stream of a handshake failed.
+    Io,
+}
+
+impl Error {
+    #[cold]
+    pub(crate) fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
+        Self(Box::new(Details { kind, message: message.into(), errno: None, rejection_data: None }))
+    }
+
+    pub(crate) fn invalid(message: impl Into<String>) -> Self {
+        Self::new(ErrorKind::InvalidArgument, message)
+    }
+
+    /// A failed call, with the usual meaning of its errno. `what` follows "cannot".
+    #[cold]
+    pub(crate) fn os(what: impl Display, errno: Errno) -> Self {
+        let (kind, advice) = usual_cause(errno);
+        Self::new(kind, format!("cannot {what}: {errno}. {advice}")).with_errno(errno)
+    }
+
+    /// Like `os`, for a call that pins queue memory, which counts as locked.
+    pub(crate) fn os_pinning(what: impl Display, errno: Errno) -> Self {
+        let error = Self::os(what, errno);
+        match os::memlock_limit() {
+            Some(limit) if errno.0 == libc::ENOMEM => error.and(format_args!(
+                "Queues count against the locked-memory limit of {limit} bytes; {MEMLOCK_REMEDY}"
+            )),
+            _ => error,
+        }
+    }
+
+    pub(crate) fn with_errno(mut self, errno: Errno) -> Self {
+        self.0.errno = Some(errno);
+        self
+    }
+
+    #[cfg(feature = "cm")]
+    pub(crate) fn with_rejection_data(mut self, data: Vec<u8>) -> Self {
+        self.0.rejection_data = Some(data);
+        self
+    }
+
+    /// Puts what was being done in front.
+    pub(crate) fn during(mut self, what: impl Display) -> Self {
+        self.0.message = format!("{what}: {}", self.0.message);
+        self
+    }
+
+    /// Adds a sentence.
+    pub(crate) fn and(mut self, sentence: impl Display) -> Self {
+        self.0.message = format!("{}. {sentence}", self.0.message);
+        self
+    }
+
+    /// The class of the failure.
+    pub fn kind(&self) -> ErrorKind {
+        self.0.kind
+    }
+
+    /// The errno, if a call into C failed.
+    #[doc(alias = "errno")]
+    pub fn os_error(&self) -> Option<i32> {
+        self.0.errno.map(|errno| errno.0)
+    }
+
+    /// The private data of a rejection through rdma_cm, padded with zeros by the protocol.
+    pub fn rejection_data(&self) -> Option<&[u8]> {
+        self.0.rejection_data.as_deref()
+    }
+}
+
+pub(crate) const MEMLOCK_REMEDY: &str = "raise it with `ulimit -l`, `memlock` in \
+    /etc/security/limits.conf, `LimitMEMLOCK=` in a systemd unit or `--ulimit memlock=-1` for a \
+    container";
+
+pub(crate) fn usual_cause(errno: Errno) -> (ErrorKind, &'static str) {
+    match errno.0 {
+        libc::ENOMEM => (
+            ErrorKind::OutOfResources,
+            "The system or the device is out of memory; ask for less, or free other resources",
+        ),
+        libc::EMFILE | libc::ENFILE => {
+            (ErrorKind::OutOfResources, "Raise the limit on open files (`ulimit -n`)")
+        }
+        libc::EACCES | libc::EPERM => (
+            ErrorKind::PermissionDenied,
+            "Check this user's access to /dev/infiniband, and that a container was given it",
+        ),
+        libc::EOPNOTSUPP | libc::ENOSYS | libc::EPROTONOSUPPORT => {
+            (ErrorKind::Unsupported, "The device or its driver lacks this feature")
+        }
+        libc::EIO | libc::ENODEV => (
+            ErrorKind::DeviceGone,
+            "The device was probably removed or reset; drop what was made on it, and open it again",
+        ),
+        libc::EBUSY => (ErrorKind::Busy, "Something that was made from it still exists"),
+        _ => (ErrorKind::Driver, "The kernel's log (`dmesg`) may have the driver's reason"),
+    }
+}
+
+/// Refuses `asked` outside `least..=limit`, naming both the setting and the device's limit.
+pub(crate) fn check_limit(
+    setting: &str,
+    asked: u32,
+    least: u32,
+    limit_name: &str,
+    limit: u32,
+) -> Result<()> {
+    if asked < least {
+        return Err(Error::invalid(format!("{setting} is {asked}, and must be at least {least}")));
+    }
+    if asked > limit {
+        let message =
+            format!("{setting} is {asked}, and the device's {limit_name} allows at most {limit}");
+        return Err(Error::new(ErrorKind::LimitExceeded, message));
+    }
+    Ok(())
+}
+
+impl Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0.message)
+    }
+}
+
+// `main` and `unwrap` print with Debug, so it must read well too.
+impl fmt::Debug for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} [{:?}]", self.0.message, self.0.kind)
+    }
+}
+
+impl std::error::Error for Error {}
+
+impl From<Error> for io::Error {
+    fn from(error: Error) -> Self {
+        let kind = match error.kind() {
+            ErrorKind::TimedOut => io::ErrorKind::TimedOut,
+            ErrorKind::PermissionDenied => io::ErrorKind::PermissionDenied,
+            ErrorKind::NobodyListening | ErrorKind::Rejected => io::ErrorKind::ConnectionRefused,
+            ErrorKind::AddressInUse => io::ErrorKind::AddrInUse,
+            _ => io::ErrorKind::Other,
+        };
+        Self::new(kind, error)
+    }
+}

@@ -1,0 +1,102 @@
+//! Safe RDMA over libibverbs. A queue pair's state is part of its type, and the device confirms
+//! every transition.
+//!
+//! ```
+#![doc = include_str!("../examples/loopback.rs")]
+//! ```
+//!
+//! # The parts
+//!
+//! | To | Use |
+//! |---|---|
+//! | open a device | [`Device`], [`Selector`], [`Pd`], [`Events`] |
+//! | have memory | [`Buffer`], [`Pool`], [`Region`], [`RemoteSlice`], [`Window`] |
+//! | connect | [`Qp`], [`QpConfig`], [`Endpoint`], [`Attrs`], [`Qp::connect`], module `cm` |
+//! | post | [`Qp::post_recv`], [`Qp::post`], [`Request`], [`SendBatch`], [`Srq`], [`AddressHandle`] |
+//! | get results | [`Cq`], [`Completion`], [`Status`], [`CompletionChannel`] |
+//!
+//! # The promises
+//!
+//! 1. A step that the verbs state machine forbids does not compile.
+//! 2. A `Qp<S>` exists only after `ibv_query_qp` has reported `S`.
+//! 3. Safe code cannot free, read or reuse memory that the device may touch.
+//! 4. Every request ends in exactly one result, which returns its memory.
+//! 5. A mistake that can be known before the call is refused there, by name.
+//! 6. The data path allocates nothing and takes no lock of its own.
+//!
+//! Handles keep their parents alive, so they have no lifetimes and can be dropped in any order.
+//!
+//! # Features
+//!
+//! | Feature | Adds |
+//! |---|---|
+//! | `cm` | connections by IP address, over librdmacm |
+//! | `tokio` | `next().await` on CQs, events and listeners, and `.await` on connections |
+//! | `serde` | `Serialize` and `Deserialize` for [`Endpoint`] and [`RemoteSlice`] |
+//! | `tracing` | an event for each transition, with the target `qpair` |
+//! | `cli` | the `qpair` program |
+//! | `rdma-sys` | the exchange of handles with that crate |
+//! | `bindgen` | bindings generated from the system's headers |
+#![deny(unsafe_code)]
+#![warn(missing_docs)]
+
+#[cfg(feature = "cm")]
+pub mod cm;
+mod cq;
+mod device;
+mod encoding;
+mod error;
+#[cfg(feature = "rdma-sys")]
+mod interop;
+mod memory;
+mod post;
+mod qp;
+#[cfg(feature = "tokio")]
+mod reactor;
+mod refused;
+mod ring;
+mod srq;
+mod sys;
+mod wait;
+
+use std::sync::atomic::{AtomicU64, Ordering};
+
+pub use cq::{Completion, CompletionChannel, CompletionError, Cq, CqConfig, CqHandle, CqId};
+pub use cq::{RequestKind, Sender, Status, Success};
+pub use device::{Device, DeviceInfo, Event, Events, Gid, GidEntry, GidType, LinkLayer, Pd};
+pub use device::{PortInfo, PortState, Selector};
+pub use error::Result;
+pub use error::{Error, ErrorKind};
+pub use memory::{Access, Allocation, Buffer, DmaBuf, Exposed, Memory, Pool, ReadOnly, Region};
+pub use memory::{RegionKind, RemoteSlice, SgList, Window};
+pub use post::{PostError, Postable, Readable, RecvBatch, Request, SendBatch, Writable};
+pub use qp::{AckTimeout, Mtu, PKey, Psn, QKey, RetryCount, RnrRetry, RnrTimer};
+pub use qp::{AddressHandle, AnyQp, Cause, Endpoint, Finding, Qp, QpConfig, QpInfo};
+pub use qp::{AlternatePath, Attrs, Migration, PathOptions, TransitionError, Verdict};
+pub use qp::{CanEnterError, CanEnterRts, CanReceive, CanReconfigure, Initialized, Is};
+pub use qp::{Connected, Managed, Mode, Raw, Rc, Reliable, Transport, TransportKind, Uc, Ud};
+pub use qp::{Errored, Init, QpState, Reset, Rtr, Rts, Sqd, Sqe, State, Unknown};
+pub use refused::Refused;
+pub use srq::{Srq, SrqConfig, SrqId};
+
+/// The C types behind `as_raw` and the [raw](Raw) posts, as rdma-core's manual describes them.
+pub mod ffi {
+    #[cfg(feature = "cm")]
+    pub use crate::sys::rdma_cm_id;
+    pub use crate::sys::{IBV_SEND_FENCE, IBV_SEND_INLINE, IBV_SEND_SIGNALED, IBV_SEND_SOLICITED};
+    pub use crate::sys::{IBV_WC_GRH, IBV_WC_RECV, IBV_WC_RECV_RDMA_WITH_IMM, IBV_WC_SUCCESS};
+    pub use crate::sys::{IBV_WC_WITH_IMM, IBV_WC_WITH_INV, IBV_WC_WR_FLUSH_ERR};
+    pub use crate::sys::{
+        IBV_WR_ATOMIC_CMP_AND_SWP, IBV_WR_ATOMIC_FETCH_AND_ADD, IBV_WR_RDMA_READ,
+    };
+    pub use crate::sys::{IBV_WR_RDMA_WRITE, IBV_WR_RDMA_WRITE_WITH_IMM};
+    pub use crate::sys::{IBV_WR_SEND, IBV_WR_SEND_WITH_IMM, IBV_WR_SEND_WITH_INV};
+    pub use crate::sys::{ibv_ah, ibv_comp_channel, ibv_context, ibv_cq, ibv_mr, ibv_mw, ibv_pd};
+    pub use crate::sys::{ibv_qp, ibv_recv_wr, ibv_send_wr, ibv_sge, ibv_srq, ibv_wc};
+}
+
+/// A number above 0 that this process has not had before.
+fn unique_id() -> u64 {
+    static NEXT: AtomicU64 = AtomicU64::new(1);
+    NEXT.fetch_add(1, Ordering::Relaxed)
+}

@@ -1,0 +1,181 @@
+//! Memory that a peer can write at any time.
+//!
+//! The CPU reaches it through aligned 64-bit atomics alone: racing accesses of other sizes would be
+//! undefined behaviour between two threads, device or no device.
+#![allow(unsafe_code)]
+
+use std::slice;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicU64, fence};
+
+use super::held::KindTag;
+use super::region::Sealed;
+use super::registration::Writers;
+use crate::{Access, Allocation, Error, Pd, Refused, Region, RegionKind, Result};
+
+const WORD: usize = size_of::<u64>();
+
+/// The kind of a [`Region`] that peers, requests and threads may all write at once.
+///
+/// It lends no references, since the bytes can change under them. What a racing copy sees is
+/// unspecified, word by word; order your accesses with completions.
+#[derive(Debug)]
+pub enum Exposed {}
+
+impl RegionKind for Exposed {}
+
+impl Sealed for Exposed {
+    const WRITERS: Writers = Writers::Anybody;
+    const TAG: KindTag = KindTag::Exposed;
+}
+
+impl Pd {
+    /// Registers `memory` for peers to use as `access` says.
+    ///
+    /// With [`Access::NONE`] peers reach it only through a [`Window`](crate::Window).
+    ///
+    /// # Errors
+    /// Among others, if it is [memory of your own](Allocation::from_raw_parts) whose address or
+    /// length is no multiple of 8.
+    #[doc(alias = "ibv_reg_mr")]
+    pub fn expose(
+        &self,
+        memory: Allocation,
+        access: Access,
+    ) -> Result<Region<Exposed>, Refused<Allocation, Error>> {
+        if !memory.is_whole_words() {
+            let error = Error::invalid("exposed memory must start and end at a multiple of 8");
+            return Err(Refused::new(error, memory));
+        }
+        Region::register(self, memory, access)
+    }
+}
+
+impl Region<Exposed> {
+    /// Copies the bytes at `offset` into `into`.
+    ///
+    /// # Errors
+    /// If the range is out of bounds.
+    pub fn read(&self, offset: usize, into: &mut [u8]) -> Result<()> {
+        let (words, skip) = self.words(offset, into.len())?;
+        let (head, rest) = into.split_at_mut(head_len(skip, into.len()));
+        let (first, words) = words.split_at(usize::from(!head.is_empty()));
+        let load = |word: &AtomicU64| word.load(Relaxed).to_ne_bytes();
+        if let [word] = first {
+            head.copy_from_slice(&load(word)[skip..skip + head.len()]);
+        }
+        let mut whole = rest.chunks_exact_mut(WORD);
+        for (chunk, word) in whole.by_ref().zip(words) {
+            chunk.copy_from_slice(&load(word));
+        }
+        if let (tail @ [_, ..], [.., word]) = (whole.into_remainder(), words) {
+            tail.copy_from_slice(&load(word)[..tail.len()]);
+        }
+        fence(Acquire);
+        Ok(())
+    }
+
+    /// Copies `bytes` to `offset`.
+    ///
+    /// # Errors
+    /// If the range is out of bounds.
+    pub fn write(&self, offset: usize, bytes: &[u8]) -> Result<()> {
+        let (words, skip) = self.words(offset, bytes.len())?;
+        let (head, rest) = bytes.split_at(head_len(skip, bytes.len()));
+        let (first, words) = words.split_at(usize::from(!head.is_empty()));
+        fence(Release);
+        if let [word] = first {
+            store_part(word, skip, head);
+        }
+        let mut whole = rest.chunks_exact(WORD);
+        for (chunk, word) in whole.by_ref().zip(words) {
+            word.store(u64::from_ne_bytes(chunk.try_into().unwrap_or_default()), Relaxed);
+        }
+        if let (tail @ [_, ..], [.., word]) = (whole.remainder(), words) {
+            store_part(word, 0, tail);
+        }
+        Ok(())
+    }
+
+    /// A copy of all its bytes.
+    pub fn to_vec(&self) -> Vec<u8> {
+        let mut bytes = vec![0; self.len];
+        // The whole region is in bounds.
+        let _ = self.read(0, &mut bytes);
+        bytes
+    }
+
+    /// Loads the word at `offset` in one piece, with acquire ordering.
+    ///
+    /// # Errors
+    /// If it is out of bounds, or its address is no multiple of 8.
+    pub fn load(&self, offset: usize) -> Result<u64> {
+        Ok(self.word(offset)?.load(Acquire))
+    }
+
+    /// Stores the word at `offset` in one piece, with release ordering.
+    ///
+    /// On most devices a peer's atomic is not atomic against this store.
+    ///
+    /// # Errors
+    /// As [`load`](Self::load).
+    pub fn store(&self, offset: usize, value: u64) -> Result<()> {
+        self.word(offset).map(|word| word.store(value, Release))
+    }
+
+    /// Its first byte. Writing through this must not race with a thread that uses the same
+    /// aligned 8-byte word.
+    pub fn as_ptr(&self) -> *mut u8 {
+        let start = self.registration.memory.as_ref().map(|memory| memory.raw_parts().0);
+        start.unwrap_or(std::ptr::null_mut()).wrapping_add(self.offset)
+    }
+
+    /// The bytes, without a copy.
+    ///
+    /// # Safety
+    /// While the slice lives, no peer, request or thread writes to this range, or to the rest of
+    /// an aligned 8-byte word that it overlaps. That is trust in every peer that has the key.
+    pub unsafe fn as_slice(&self) -> &[u8] {
+        // SAFETY: the range is initialised and kept alive by `self`; the caller excludes writers.
+        unsafe { slice::from_raw_parts(self.as_ptr(), self.len) }
+    }
+
+    fn word(&self, offset: usize) -> Result<&AtomicU64> {
+        match self.words(offset, WORD)? {
+            ([word], 0) => Ok(word),
+            _ => Err(Error::invalid(format!("the word at offset {offset} is not aligned to 8"))),
+        }
+    }
+
+    /// The words that cover a range, and how many bytes of the first lie before it.
+    fn words(&self, offset: usize, len: usize) -> Result<(&[AtomicU64], usize)> {
+        if offset.checked_add(len).is_none_or(|end| end > self.len) {
+            return Err(Error::invalid(format!(
+                "{len} bytes at offset {offset} are outside a region of {} bytes",
+                self.len
+            )));
+        }
+        let start = self.as_ptr().wrapping_add(offset);
+        let skip = start.addr() % WORD;
+        // SAFETY: `expose` checked that the words around any range are aligned and belong to the
+        // allocation, which `self` keeps alive. All safe access to them is through these atomics.
+        let words = unsafe {
+            slice::from_raw_parts(start.sub(skip).cast::<AtomicU64>(), (skip + len).div_ceil(WORD))
+        };
+        Ok((words, skip))
+    }
+}
+
+/// How many bytes of a range lie before its first word boundary.
+fn head_len(skip: usize, len: usize) -> usize {
+    ((WORD - skip) % WORD).min(len)
+}
+
+/// Replaces some bytes of a word, and loses no concurrent write to the others.
+fn store_part(word: &AtomicU64, at: usize, bytes: &[u8]) {
+    let _ = word.fetch_update(Relaxed, Relaxed, |old| {
+        let mut new = old.to_ne_bytes();
+        new[at..at + bytes.len()].copy_from_slice(bytes);
+        Some(u64::from_ne_bytes(new))
+    });
+}

@@ -1,0 +1,27 @@
+//! Memory, and who may touch it. `docs/safety.md` has the argument.
+
+mod allocation;
+mod buffer;
+mod dmabuf;
+mod exposed;
+mod held;
+mod pool;
+mod region;
+mod registration;
+mod remote;
+mod window;
+
+pub use allocation::Allocation;
+pub use buffer::Buffer;
+pub use dmabuf::DmaBuf;
+pub use exposed::Exposed;
+pub(crate) use held::Held;
+pub use held::{Memory, SgList};
+pub use pool::Pool;
+pub use region::{ReadOnly, Region, RegionKind};
+pub use remote::{Access, RemoteSlice};
+pub use window::Window;
+pub(crate) use window::WindowCell;
+
+/// The longest scatter/gather element that verbs allows.
+pub(crate) const MAX_PIECE: usize = 1 << 31;

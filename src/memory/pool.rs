@@ -1,0 +1,129 @@
+//! Where buffers come from.
+
+use std::fmt;
+use std::sync::Arc;
+
+use super::MAX_PIECE;
+use super::buffer::Slab;
+use super::registration::{Registration, Writers};
+use crate::{Access, Allocation, Buffer, Error, Pd, Refused, Result};
+
+const CACHE_LINE: usize = 64;
+
+/// Equal [`Buffer`]s cut from one registration. A dropped buffer returns to its pool.
+///
+/// Taking and returning allocate nothing and take no lock. Clones are the same pool, and its memory
+/// lives until the last clone and the last buffer are gone.
+///
+/// ```
+/// # let pd = qpair::Device::open_default()?.alloc_pd()?;
+/// let pool = pd.alloc_pool(128, 4096)?;
+/// let buffer = pool.take().expect("127 more are free");
+/// drop(buffer);
+/// assert_eq!(pool.available(), 128);
+/// # Ok::<(), qpair::Error>(())
+/// ```
+#[derive(Clone)]
+pub struct Pool(Arc<Slab>);
+
+impl Pd {
+    /// Allocates and registers one buffer of `len` zeros. Its capacity is at least 1.
+    ///
+    /// Each call is a registration, which is slow; take many buffers from a [`Pool`].
+    ///
+    /// # Errors
+    /// [`MemoryLockLimit`](crate::ErrorKind::MemoryLockLimit), among others.
+    #[doc(alias = "ibv_reg_mr")]
+    pub fn alloc(&self, len: usize) -> Result<Buffer> {
+        let pool = self.alloc_pool(1, len.max(1))?;
+        let mut buffer = pool.take().ok_or_else(|| Error::invalid("the new pool is empty"))?;
+        buffer.set_len(len)?;
+        Ok(buffer)
+    }
+
+    /// Like [`alloc`](Self::alloc), with a copy of `bytes` in the buffer.
+    pub fn alloc_from(&self, bytes: &[u8]) -> Result<Buffer> {
+        let mut buffer = self.alloc(bytes.len())?;
+        buffer.copy_from_slice(bytes);
+        Ok(buffer)
+    }
+
+    /// Makes a pool of `count` buffers of `size` bytes, each aligned to 64.
+    pub fn alloc_pool(&self, count: usize, size: usize) -> Result<Pool> {
+        check_size(size)?;
+        let stride = size.next_multiple_of(CACHE_LINE);
+        let len = count.checked_mul(stride).filter(|&len| len > 0).ok_or_else(|| {
+            Error::invalid(format!("cannot make a pool of {count} buffers of {size} bytes"))
+        })?;
+        Ok(Pool::cut(Allocation::new(len)?, size, stride, &[self])?)
+    }
+}
+
+impl Pool {
+    /// Cuts `memory` into buffers of `size` bytes that can be posted in any of `domains`.
+    ///
+    /// This is the way to huge pages ([`Allocation::huge`]), to memory of your own, and to one
+    /// pool for several devices.
+    pub fn new(
+        memory: Allocation,
+        size: usize,
+        domains: &[&Pd],
+    ) -> Result<Self, Refused<Allocation, Error>> {
+        let problem = if domains.is_empty() {
+            Err(Error::invalid("a pool needs at least one protection domain"))
+        } else if size > memory.len() {
+            Err(Error::invalid(format!("{} bytes hold no buffer of {size}", memory.len())))
+        } else {
+            check_size(size)
+        };
+        match problem {
+            Ok(()) => Self::cut(memory, size, size, domains),
+            Err(error) => Err(Refused::new(error, memory)),
+        }
+    }
+
+    fn cut(
+        memory: Allocation,
+        size: usize,
+        stride: usize,
+        domains: &[&Pd],
+    ) -> Result<Self, Refused<Allocation, Error>> {
+        super::region::share(memory, |memory| {
+            let register =
+                |pd: &&Pd| Registration::new(pd, memory, Writers::Requests, Access::NONE);
+            let registrations = domains.iter().map(register).collect::<Result<_>>()?;
+            Ok(Self(Slab::new(memory, registrations, size as u32, stride)))
+        })
+    }
+
+    /// A free buffer at its full length, or `None` if all are in use. It holds whatever its last
+    /// owner left in it.
+    pub fn take(&self) -> Option<Buffer> {
+        self.0.take()
+    }
+
+    /// How many buffers it has in all.
+    pub fn count(&self) -> usize {
+        self.0.count()
+    }
+
+    /// How many of them are free.
+    pub fn available(&self) -> usize {
+        self.0.available()
+    }
+}
+
+fn check_size(size: usize) -> Result<()> {
+    if (1..=MAX_PIECE).contains(&size) {
+        return Ok(());
+    }
+    Err(Error::invalid(format!(
+        "a buffer holds 1 to {MAX_PIECE} bytes, not {size}. For more, post slices of a `Region`"
+    )))
+}
+
+impl fmt::Debug for Pool {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Pool({} of {} free)", self.available(), self.count())
+    }
+}

@@ -1,0 +1,169 @@
+//! Type 2 memory windows.
+
+use std::sync::{Arc, Mutex};
+use std::{fmt, mem, ptr};
+
+use crate::sys::{self, ibv_mw_bind_info};
+use crate::wait::lock;
+use crate::{Access, Completion, Error, ErrorKind, Exposed, Pd, PostError};
+use crate::{Region, RemoteSlice, RequestKind, Result};
+
+/// Lends the peer of one queue pair a range of an exposed region, until it is taken back.
+///
+/// Make it with [`Qp::alloc_window`](crate::Qp::alloc_window), and bind it with
+/// [`Request::bind`](crate::Request::bind). The loan ends with
+/// [`Request::invalidate`](crate::Request::invalidate), with the peer's
+/// [`send_with_invalidate`](crate::Request::send_with_invalidate), or when the window or its queue
+/// pair is dropped. After an invalidation it can be bound again, with a new key.
+///
+/// ```
+/// # use qpair::*;
+/// # use std::time::Duration;
+/// # let device = Device::open_default()?;
+/// # let (pd, mut cq) = (device.alloc_pd()?, device.create_cq(64)?);
+/// # let qp = pd.create_qp::<Rc>(&cq, QpConfig::default())?.into_init()?;
+/// # let peer = qp.endpoint();
+/// # let mut qp = qp.into_rtr(&peer)?.into_rts()?;
+/// let store = pd.expose(Allocation::new(1 << 20)?, Access::NONE)?;
+/// let window = qp.alloc_window()?;
+/// qp.post(1, Request::bind(window, store.slice(4096..8192)?, Access::READ))?;
+///
+/// let Memory::Window(window) = cq.wait(Duration::from_secs(1))?.into_memory() else { panic!() };
+/// let for_the_peer: RemoteSlice = window.remote().expect("the bind succeeded");
+/// qp.post(2, Request::invalidate(window))?;
+/// # Ok::<(), Error>(())
+/// ```
+#[doc(alias = "ibv_mw")]
+pub struct Window(Box<Books>);
+
+/// The C object, which the window and its QP race to deallocate: a QP with a bound window cannot
+/// be destroyed.
+pub(crate) struct WindowCell(Mutex<Option<sys::Mw>>);
+
+struct Books {
+    cell: Arc<WindowCell>,
+    /// Valid while both the window and its QP exist.
+    address: usize,
+    qp_serial: u64,
+    qp_num: u32,
+    key: u32,
+    bound: Option<Loan>,
+    /// What a bind in flight, or one that failed, asked for.
+    wanted: Option<Loan>,
+    /// A bind or invalidation failed, so the device's view of the window is unknown.
+    spoiled: bool,
+}
+
+type Loan = (Region<Exposed>, Access);
+
+impl WindowCell {
+    /// Whether the window is gone now.
+    pub fn deallocate(&self) -> bool {
+        let mut cell = lock(&self.0);
+        *cell = cell.take().and_then(|mw| mw.destroy().err()).map(|(_, mw)| mw);
+        cell.is_none()
+    }
+}
+
+impl Window {
+    pub(crate) fn alloc(pd: &Pd, qp_serial: u64, qp_num: u32) -> Result<(Self, Arc<WindowCell>)> {
+        let name = pd.device.name();
+        if !pd.device.info().windows {
+            let message = format!("{name} has no type 2 memory windows; expose a region instead");
+            return Err(Error::new(ErrorKind::Unsupported, message));
+        }
+        let mut mw = sys::Mw::alloc(&pd.handle)
+            .map_err(|errno| Error::os(format_args!("allocate a window on {name}"), errno))?;
+        let (address, key) = (mw.as_ptr().expose_provenance(), mw.first_key());
+        let cell = Arc::new(WindowCell(Mutex::new(Some(mw))));
+        let (bound, wanted, spoiled) = (None, None, false);
+        let books =
+            Books { cell: cell.clone(), address, qp_serial, qp_num, key, bound, wanted, spoiled };
+        Ok((Self(Box::new(books)), cell))
+    }
+
+    /// What the peer needs to use the window; `None` unless it is bound.
+    pub fn remote(&self) -> Option<RemoteSlice> {
+        let (region, access) = self.0.bound.as_ref().filter(|_| !self.0.spoiled)?;
+        Some(RemoteSlice::from_region(region.address(), region.len(), self.0.key, *access))
+    }
+
+    /// If `receive` tells that the peer invalidated this window, frees it for the next bind and
+    /// returns the range that was lent.
+    pub fn take_back(&mut self, receive: &Completion) -> Option<Region<Exposed>> {
+        let key = receive.result().ok()?.invalidated_key()?;
+        let ours = key == self.0.key && receive.qp_num() == self.0.qp_num;
+        self.0.bound.take_if(|_| ours).map(|(region, _)| region)
+    }
+
+    /// The C handle, valid while the window and its QP exist. It stays ours.
+    pub fn as_raw(&self) -> *mut sys::ibv_mw {
+        ptr::with_exposed_provenance_mut(self.0.address)
+    }
+
+    pub(crate) fn key(&self) -> u32 {
+        self.0.key
+    }
+
+    /// Only the low 8 bits of a key are ours to change.
+    #[doc(alias = "ibv_inc_rkey")]
+    pub(crate) fn next_key(&self) -> u32 {
+        self.0.key & !0xff | u32::from((self.0.key as u8).wrapping_add(1))
+    }
+
+    pub(crate) fn want(&mut self, loan: Option<Loan>) {
+        if !self.0.spoiled {
+            self.0.wanted = loan;
+        }
+    }
+
+    pub(crate) fn check_use(&self, qp_serial: u64, must_be_bound: bool) -> Result<(), PostError> {
+        match (self.0.qp_serial == qp_serial, self.0.spoiled, self.0.bound.is_some()) {
+            (false, _, _) => Err(PostError::ForeignWindow),
+            (_, true, _) => Err(PostError::WindowSpoiled),
+            (_, _, true) if !must_be_bound => Err(PostError::WindowBound),
+            (_, _, false) if must_be_bound => Err(PostError::WindowNotBound),
+            _ => Ok(()),
+        }
+    }
+
+    pub(crate) fn bind_info(&self, pd: usize) -> Result<ibv_mw_bind_info, PostError> {
+        let wanted = self.0.wanted.as_ref().filter(|(region, _)| !region.is_empty());
+        let (region, access) = wanted.ok_or(PostError::EmptyWindow)?;
+        if region.pd_id() != pd {
+            return Err(PostError::ForeignPd);
+        }
+        Ok(ibv_mw_bind_info {
+            mr: region.as_raw(),
+            addr: region.address(),
+            length: region.len() as u64,
+            mw_access_flags: (*access & Access::all()).bits(),
+        })
+    }
+
+    /// Books the result of this window's request.
+    pub(crate) fn settle(&mut self, kind: RequestKind, succeeded: bool) {
+        if !succeeded {
+            self.0.spoiled = true;
+        } else if kind == RequestKind::Bind {
+            (self.0.key, self.0.bound) = (self.next_key(), self.0.wanted.take());
+        } else {
+            self.0.bound = None;
+        }
+    }
+}
+
+impl Drop for Books {
+    fn drop(&mut self) {
+        if !self.cell.deallocate() {
+            // The peer may still reach the range.
+            mem::forget((self.bound.take(), self.wanted.take(), self.cell.clone()));
+        }
+    }
+}
+
+impl fmt::Debug for Window {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Window(of QP {}: {:?})", self.0.qp_num, self.remote())
+    }
+}

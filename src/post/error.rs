@@ -1,0 +1,144 @@
+//! Why a request was not posted.
+
+use crate::sys::Errno;
+use crate::{Access, Error, ErrorKind};
+
+/// Why a request was not posted. Making one allocates nothing.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum PostError {
+    /// Every slot holds a request whose completion has not been polled.
+    #[error("the queue is full: poll its completions and try again, or make it deeper")]
+    QueueFull,
+    /// The list has more pieces than the queue was made for.
+    #[error(
+        "the list has more than {limit} pieces: raise `max_send_sge` or `max_recv_sge`, within \
+         the device's max_sge and, for reads, its max_sge_rd"
+    )]
+    #[non_exhaustive]
+    TooManySges {
+        /// The most that this request may have.
+        limit: u32,
+    },
+    /// A `&[u8]` is longer than the queue pair's inline size.
+    #[error(
+        "{len} bytes do not fit inline, where the limit is {limit}: send a `Buffer`, or raise `max_inline`"
+    )]
+    #[non_exhaustive]
+    InlineTooLong {
+        /// The length of the data.
+        len: u64,
+        /// The queue pair's inline size.
+        limit: u32,
+    },
+    /// The message is longer than the port allows.
+    #[error("a message of {len} bytes is over the port's limit of {limit}: split it")]
+    #[non_exhaustive]
+    MessageTooLong {
+        /// The length of the message.
+        len: u64,
+        /// The port's largest message.
+        limit: u32,
+    },
+    /// A UD message is longer than one packet.
+    #[error("a datagram of {len} bytes is over the MTU of {mtu}: split it, or use RC")]
+    #[non_exhaustive]
+    DatagramTooLong {
+        /// The length of the message.
+        len: u64,
+        /// The smaller MTU of the two ends.
+        mtu: u32,
+    },
+    /// A read or an atomic, on a connection that allows none outstanding.
+    #[error(
+        "reads and atomics need a read depth above 0: raise this side's `initiator_depth` and the \
+         peer's `responder_depth`"
+    )]
+    ZeroReadDepth,
+    /// The device has no atomics.
+    #[error("this device has no atomics")]
+    NoAtomics,
+    /// An atomic's remote or local address is no multiple of 8.
+    #[error("an atomic needs addresses that are multiples of 8, and {address:#x} is not")]
+    #[non_exhaustive]
+    UnalignedAtomic {
+        /// The address at fault.
+        address: u64,
+    },
+    /// An atomic's local memory is not one piece of 8 bytes.
+    #[error(
+        "an atomic returns the old value in one piece of 8 bytes, not in {len}: set the length to 8"
+    )]
+    #[non_exhaustive]
+    AtomicLength {
+        /// The length of the local memory.
+        len: u64,
+    },
+    /// The request is longer than the remote slice.
+    #[error("{len} bytes are out of bounds of a remote slice of {remote_len}")]
+    #[non_exhaustive]
+    RemoteOutOfBounds {
+        /// The length of the request.
+        len: u64,
+        /// The length of the remote slice.
+        remote_len: u64,
+    },
+    /// The remote slice does not grant what the request needs.
+    #[error("the remote slice does not grant {needed:?}: the peer must register it with that")]
+    #[non_exhaustive]
+    RemoteAccessDenied {
+        /// What the request needs.
+        needed: Access,
+    },
+    /// The memory or address handle belongs to another protection domain.
+    #[error("the memory or address handle belongs to another protection domain than the queue")]
+    ForeignPd,
+    /// The device would write to read-only memory.
+    #[error("a read-only region cannot take a receive, a read or an atomic")]
+    ReadOnlyMemory,
+    /// A window, or a list inside a list, was given as data.
+    #[error("a window, or a list inside a list, is no data to send or receive")]
+    NotData,
+    /// The queue pair takes its receives from a shared receive queue.
+    #[error("this queue pair takes its receives from an SRQ: post them there")]
+    UsesSrq,
+    /// The window was made for another queue pair.
+    #[error("the window was made for another queue pair")]
+    ForeignWindow,
+    /// The window is bound already.
+    #[error("the window is bound already: invalidate it first")]
+    WindowBound,
+    /// The window is not bound.
+    #[error("the window is not bound, so there is nothing to invalidate")]
+    WindowNotBound,
+    /// An earlier request with this window failed.
+    #[error("an earlier request with this window failed: drop it and allocate another")]
+    WindowSpoiled,
+    /// A window cannot be bound to 0 bytes.
+    #[error("a window cannot be bound to 0 bytes")]
+    EmptyWindow,
+    /// The provider refused the request, with this errno.
+    #[error(
+        "the driver refused the request: {}. The queue pair may have left its state (`refresh` \
+         tells), or the device may lack this operation", Errno(*.0)
+    )]
+    Driver(i32),
+    /// The provider failed an earlier post with this errno, and did not say whether it had taken
+    /// the request. That one counts as posted, and comes back through the completion queue.
+    #[error(
+        "the driver failed an earlier post with {}, and the queue takes no more. The device may \
+         be gone; reset or drop the queue pair to get its buffers back", Errno(*.0)
+    )]
+    Broken(i32),
+}
+
+impl From<PostError> for Error {
+    #[cold]
+    fn from(reason: PostError) -> Self {
+        let error = Self::new(ErrorKind::Post, format!("cannot post: {reason}"));
+        match reason {
+            PostError::Driver(errno) | PostError::Broken(errno) => error.with_errno(Errno(errno)),
+            _ => error,
+        }
+    }
+}

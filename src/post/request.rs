@@ -1,0 +1,227 @@
+//! Requests for the send queue, as users build them.
+
+use std::fmt;
+use std::marker::PhantomData;
+
+use crate::sys;
+use crate::{Access, AddressHandle, Connected, Exposed, Postable, Rc, Readable, Region};
+use crate::{Reliable, RemoteSlice, RequestKind, Transport, Ud, Window, Writable};
+
+/// One operation for the send queue of transport `T`, holding the memory `M`.
+///
+/// Each constructor exists only for the transports that have the operation. The common ones have
+/// shortcuts such as [`Qp::post_send`](crate::Qp::post_send).
+///
+/// ```
+/// # use qpair::*;
+/// # let device = Device::open_default()?;
+/// # let (pd, cq) = (device.alloc_pd()?, device.create_cq(64)?);
+/// # let qp = pd.create_qp::<Rc>(&cq, QpConfig::default())?.into_init()?;
+/// # let peer = qp.endpoint();
+/// # let mut qp = qp.into_rtr(&peer)?.into_rts()?;
+/// # let region = pd.expose(Allocation::new(64)?, Access::all())?;
+/// # let counter = region.remote();
+/// qp.post(1, Request::fetch_add(pd.alloc(8)?, counter, 1))?;
+/// qp.post(2, Request::send_with_imm(b"counted", 7).fenced().solicited())?;
+/// # Ok::<(), Error>(())
+/// ```
+#[doc(alias = "ibv_send_wr")]
+#[must_use = "a request does nothing until it is posted"]
+pub struct Request<T: Transport, M: Postable> {
+    pub(super) kind: RequestKind,
+    pub(super) opcode: sys::ibv_wr_opcode,
+    pub(super) flags: u32,
+    /// Immediate data in network order, or a key to invalidate.
+    pub(super) extra: u32,
+    pub(super) target: Target,
+    pub(super) destination: Option<AddressHandle>,
+    /// The user can wait for this request's completion until a later request has one.
+    pub(super) may_be_silent: bool,
+    pub(super) memory: M,
+    transport: PhantomData<T>,
+}
+
+#[derive(Clone, Copy)]
+pub(super) enum Target {
+    None,
+    Range { remote: RemoteSlice, needs: Access },
+    Word { remote: RemoteSlice, compare_add: u64, swap: u64 },
+}
+
+impl<T: Transport, M: Postable> Request<T, M> {
+    #[inline(always)]
+    fn new(kind: RequestKind, opcode: sys::ibv_wr_opcode, memory: M) -> Self {
+        Self {
+            kind,
+            opcode,
+            flags: 0,
+            extra: 0,
+            target: Target::None,
+            destination: None,
+            may_be_silent: false,
+            memory,
+            transport: PhantomData,
+        }
+    }
+
+    #[inline(always)]
+    fn with_extra(self, opcode: sys::ibv_wr_opcode, extra: u32) -> Self {
+        Self { opcode, extra, ..self }
+    }
+
+    #[inline(always)]
+    fn with_flag(self, flag: u32) -> Self {
+        Self { flags: self.flags | flag, ..self }
+    }
+
+    /// Wakes a receiver that [waits for solicited messages](crate::Cq::arm_solicited) only.
+    /// It has no effect on requests that use up no receive.
+    #[doc(alias = "IBV_SEND_SOLICITED")]
+    #[inline(always)]
+    pub fn solicited(self) -> Self {
+        let received =
+            self.kind == RequestKind::Send || self.opcode == sys::IBV_WR_RDMA_WRITE_WITH_IMM;
+        self.with_flag(if received { sys::IBV_SEND_SOLICITED } else { 0 })
+    }
+
+    /// Inside a [batch](crate::SendBatch), completes this request without waiting for the last.
+    #[doc(alias = "IBV_SEND_SIGNALED")]
+    #[inline(always)]
+    pub fn signaled(self) -> Self {
+        self.with_flag(sys::IBV_SEND_SIGNALED)
+    }
+}
+
+impl<T: Transport, M: Postable<Returned = ()>> Request<T, M> {
+    /// Lets an inline or empty request go without a completion from the device. Its result then
+    /// comes with that of a later request, or after [`Qp::signal_sends`](crate::Qp::signal_sends).
+    ///
+    /// It is a hint, so it cannot jam the queue. The request is signaled all the same when half the
+    /// queue is unsignaled, when it takes the last slot, when the device refuses unsignaled sends,
+    /// and when nothing could close the run later: on UD, or if the peer accepts no RDMA writes.
+    #[inline(always)]
+    pub fn unsignaled(self) -> Self {
+        Self { may_be_silent: true, ..self }
+    }
+}
+
+impl<T: Connected, M: Readable> Request<T, M> {
+    /// Sends `memory` into the peer's next receive.
+    #[doc(alias = "IBV_WR_SEND")]
+    #[inline(always)]
+    pub fn send(memory: M) -> Self {
+        Self::new(RequestKind::Send, sys::IBV_WR_SEND, memory)
+    }
+
+    /// A send whose receiver also gets `imm`.
+    #[doc(alias = "IBV_WR_SEND_WITH_IMM")]
+    #[inline(always)]
+    pub fn send_with_imm(memory: M, imm: u32) -> Self {
+        Self::send(memory).with_extra(sys::IBV_WR_SEND_WITH_IMM, imm.to_be())
+    }
+
+    /// Writes `memory` to the start of `remote`. The peer is not told.
+    #[doc(alias = "IBV_WR_RDMA_WRITE")]
+    #[inline(always)]
+    pub fn write(memory: M, remote: RemoteSlice) -> Self {
+        let target = Target::Range { remote, needs: Access::WRITE };
+        Self { target, ..Self::new(RequestKind::Write, sys::IBV_WR_RDMA_WRITE, memory) }
+    }
+
+    /// A write that also completes the peer's next receive, with `imm`.
+    #[doc(alias = "IBV_WR_RDMA_WRITE_WITH_IMM")]
+    #[inline(always)]
+    pub fn write_with_imm(memory: M, remote: RemoteSlice, imm: u32) -> Self {
+        Self::write(memory, remote).with_extra(sys::IBV_WR_RDMA_WRITE_WITH_IMM, imm.to_be())
+    }
+}
+
+impl<T: Reliable, M: Readable> Request<T, M> {
+    /// A send that also gives back `lent`, which the peer bound as a [`Window`].
+    #[doc(alias = "IBV_WR_SEND_WITH_INV")]
+    #[inline(always)]
+    pub fn send_with_invalidate(memory: M, lent: RemoteSlice) -> Self {
+        Self::send(memory).with_extra(sys::IBV_WR_SEND_WITH_INV, lent.key())
+    }
+}
+
+impl<T: Reliable, M: Writable> Request<T, M> {
+    /// Fills the length of `memory` from the start of `remote`.
+    #[doc(alias = "IBV_WR_RDMA_READ")]
+    #[inline(always)]
+    pub fn read(memory: M, remote: RemoteSlice) -> Self {
+        let target = Target::Range { remote, needs: Access::READ };
+        Self { target, ..Self::new(RequestKind::Read, sys::IBV_WR_RDMA_READ, memory) }
+    }
+
+    /// Replaces the first word of `remote` with `new` if it equals `expected`. The 8 bytes of
+    /// `old` get the value that it had.
+    #[doc(alias = "IBV_WR_ATOMIC_CMP_AND_SWP")]
+    #[inline(always)]
+    pub fn compare_swap(old: M, remote: RemoteSlice, expected: u64, new: u64) -> Self {
+        let target = Target::Word { remote, compare_add: expected, swap: new };
+        Self { target, ..Self::new(RequestKind::CompareSwap, sys::IBV_WR_ATOMIC_CMP_AND_SWP, old) }
+    }
+
+    /// Adds to the first word of `remote`. The 8 bytes of `old` get the value that it had.
+    #[doc(alias = "IBV_WR_ATOMIC_FETCH_AND_ADD")]
+    #[inline(always)]
+    pub fn fetch_add(old: M, remote: RemoteSlice, add: u64) -> Self {
+        let target = Target::Word { remote, compare_add: add, swap: 0 };
+        Self { target, ..Self::new(RequestKind::FetchAdd, sys::IBV_WR_ATOMIC_FETCH_AND_ADD, old) }
+    }
+}
+
+impl<T: Reliable, M: Postable> Request<T, M> {
+    /// Starts only after the reads and atomics before it have completed.
+    #[doc(alias = "IBV_SEND_FENCE")]
+    #[inline(always)]
+    pub fn fenced(self) -> Self {
+        self.with_flag(sys::IBV_SEND_FENCE)
+    }
+}
+
+impl<T: Connected> Request<T, Window> {
+    /// Lends `range` to the peer. The window comes back bound, with the completion.
+    #[doc(alias("IBV_WR_BIND_MW", "ibv_bind_mw"))]
+    pub fn bind(mut window: Window, range: Region<Exposed>, access: Access) -> Self {
+        window.want(Some((range, access)));
+        Self::new(RequestKind::Bind, sys::IBV_WR_BIND_MW, window)
+    }
+
+    /// Ends the loan. Once this has completed, the peer cannot reach the range.
+    #[doc(alias = "IBV_WR_LOCAL_INV")]
+    pub fn invalidate(window: Window) -> Self {
+        let key = window.key();
+        Self { extra: key, ..Self::new(RequestKind::Invalidate, sys::IBV_WR_LOCAL_INV, window) }
+    }
+}
+
+impl<M: Readable> Request<Ud, M> {
+    /// Sends `memory`, at most one MTU, as a datagram.
+    #[inline(always)]
+    pub fn send_to(memory: M, to: &AddressHandle) -> Self {
+        let destination = Some(to.clone());
+        Self { destination, ..Self::new(RequestKind::Send, sys::IBV_WR_SEND, memory) }
+    }
+
+    /// A datagram whose receiver also gets `imm`.
+    #[inline(always)]
+    pub fn send_to_with_imm(memory: M, to: &AddressHandle, imm: u32) -> Self {
+        Self::send_to(memory, to).with_extra(sys::IBV_WR_SEND_WITH_IMM, imm.to_be())
+    }
+}
+
+impl Request<Rc, ()> {
+    /// A write of no bytes, which needs no key, on RC and UC alike.
+    pub(super) fn no_op() -> Self {
+        let target = Target::Range { remote: RemoteSlice::NOWHERE, needs: Access::NONE };
+        Self { target, ..Self::new(RequestKind::Write, sys::IBV_WR_RDMA_WRITE, ()) }
+    }
+}
+
+impl<T: Transport, M: Postable> fmt::Debug for Request<T, M> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Request({} on {})", self.kind, T::KIND)
+    }
+}

@@ -1,0 +1,157 @@
+//! The send queue, and which of its requests are signaled.
+
+use super::chain::Untaken;
+use super::queue::{Outcome, Queue};
+use super::work::Marker;
+use crate::ring::Position;
+use crate::sys::{self, Errno, ibv_send_wr};
+use crate::{Error, ErrorKind, Postable, Request, Result, Transport};
+
+pub(crate) struct SendQueue {
+    pub queue: Queue<ibv_send_wr>,
+    pub(super) signals: Signalling,
+}
+
+#[derive(Default)]
+pub(super) struct Signalling {
+    /// How many requests at the end of the queue are unsignaled.
+    silent: u32,
+    /// A marker can close a silent run: the peer accepts RDMA writes.
+    has_marker: bool,
+    /// The device refuses unsignaled sends, as EFA does.
+    always: bool,
+}
+
+fn is_signaled(wr: &ibv_send_wr) -> bool {
+    wr.send_flags & sys::IBV_SEND_SIGNALED != 0
+}
+
+/// No attribute tells that a device refuses unsignaled sends, so a refusal of one is tried again.
+fn signal_after_refusal(refused: &mut [ibv_send_wr], errno: Errno) -> bool {
+    let suspect = errno.0 == libc::EINVAL && refused.first().is_some_and(|wr| !is_signaled(wr));
+    if suspect {
+        refused.iter_mut().for_each(|wr| wr.send_flags |= sys::IBV_SEND_SIGNALED);
+    }
+    suspect
+}
+
+impl SendQueue {
+    pub fn new(queue: Queue<ibv_send_wr>) -> Self {
+        Self { queue, signals: Signalling::default() }
+    }
+
+    pub fn set_peer_accepts_writes(&mut self, accepts: bool) {
+        self.signals.has_marker = accepts;
+    }
+
+    pub fn forget_ring(&mut self) {
+        self.queue.forget_ring();
+        self.signals = Signalling { always: self.signals.always, ..Signalling::default() };
+    }
+
+    #[inline(always)]
+    pub fn post<T: Transport, M: Postable>(
+        &mut self,
+        tag: u64,
+        request: Request<T, M>,
+    ) -> Outcome<M> {
+        if !(request.may_be_silent && self.may_stay_silent(request.flags)) {
+            self.queue.post(tag, request.signaled(), |_, _| false)?;
+            self.signals.silent = 0;
+            return Ok(());
+        }
+        let mut retried = false;
+        self.queue.post(tag, request, |wr, errno| {
+            retried = signal_after_refusal(std::slice::from_mut(wr), errno);
+            retried
+        })?;
+        self.signals.always = retried;
+        self.signals.silent = if retried { 0 } else { self.signals.silent + 1 };
+        Ok(())
+    }
+
+    /// An HCA frees a slot only when a later completion is polled. So a silent run ends at half
+    /// the depth, and always leaves a slot for the request that will end it.
+    #[inline]
+    fn may_stay_silent(&self, flags: u32) -> bool {
+        let Signalling { silent, has_marker, always } = self.signals;
+        has_marker
+            && !always
+            && flags & sys::IBV_SEND_SIGNALED == 0
+            && (silent as usize + 1) < self.queue.books.ring.depth() / 2
+            && self.queue.has_spare_slot()
+    }
+
+    /// Makes sure that every request posted so far will get its result.
+    pub fn close_silent_run(&mut self) -> Result<()> {
+        if self.signals.silent == 0 || self.queue.pending() == 0 {
+            return Ok(());
+        }
+        if !self.signals.has_marker {
+            let message = "the driver took part of a batch, and those sends complete only with a \
+                later one. Post another send, or reset the queue pair";
+            return Err(Error::new(ErrorKind::Busy, message));
+        }
+        self.queue.post(0, Marker, |_, _| false)?;
+        self.signals.silent = 0;
+        Ok(())
+    }
+
+    /// rxe does not restart held sends at SQD→RTS, and has no empty post. It rings its doorbell
+    /// even for a request that it refuses, though, so it is given one with too many elements.
+    #[allow(unsafe_code)]
+    pub fn ring_rxe_doorbell(&mut self, granted_sge: u32) {
+        let mut sges = vec![sys::ibv_sge::default(); granted_sge as usize + 1];
+        let (sg_list, num_sge) = (sges.as_mut_ptr(), sges.len() as i32);
+        let mut wr = ibv_send_wr { wr_id: u64::MAX, sg_list, num_sge, ..Default::default() };
+        // SAFETY: the QP is alive, and the request names no memory.
+        let _ = unsafe { self.queue.post.call(&mut wr) };
+    }
+}
+
+impl Signalling {
+    /// Signals the last of `count` staged requests, and posts them.
+    #[inline]
+    pub fn submit(
+        &mut self,
+        queue: &mut Queue<ibv_send_wr>,
+        count: usize,
+        end: Position,
+    ) -> Result<(), Untaken> {
+        if count == 0 {
+            return Ok(());
+        }
+        let first_signaled = if self.always { 0 } else { count - 1 };
+        for wr in &mut queue.staged(count)[first_signaled..] {
+            wr.send_flags |= sys::IBV_SEND_SIGNALED;
+        }
+        let mut retried = false;
+        let posted = queue.submit(count, end, |refused, errno| {
+            retried = signal_after_refusal(refused, errno);
+            retried
+        });
+        let Err(untaken) = posted else {
+            (self.silent, self.always) = (0, self.always || retried);
+            return Ok(());
+        };
+        Err(self.end_partial_batch(queue, count, untaken))
+    }
+
+    /// The signaled last request is among the untaken, so the others need a marker.
+    #[cold]
+    fn end_partial_batch(
+        &mut self,
+        queue: &mut Queue<ibv_send_wr>,
+        count: usize,
+        untaken: Untaken,
+    ) -> Untaken {
+        let (reason, rest) = untaken.into_parts();
+        for wr in queue.staged(count - rest.len()) {
+            self.silent = if is_signaled(wr) { 0 } else { self.silent + 1 };
+        }
+        if self.silent > 0 && self.has_marker && queue.post(0, Marker, |_, _| false).is_ok() {
+            self.silent = 0;
+        }
+        Untaken::new(reason, rest)
+    }
+}

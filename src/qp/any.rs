@@ -1,0 +1,99 @@
+//! A queue pair whose state is known only at run time.
+
+use std::fmt;
+
+use super::core::{Core, Owner};
+use crate::{Errored, Init, Managed, Mode, Qp, QpState, Rc, Reset, Rtr, Rts, Sqd, Sqe, State};
+use crate::{TransitionError, Transport, Unknown};
+
+macro_rules! any_qp {
+    ($($state:ident),*) => {
+        /// A queue pair in whichever state the device last reported. Match on it to go on.
+        ///
+        /// ```
+        /// # use qpair::*;
+        /// # let device = Device::open_default()?;
+        /// # let (pd, cq) = (device.alloc_pd()?, device.create_cq(64)?);
+        /// # let qp = pd.create_qp::<Rc>(&cq, QpConfig::default())?.into_init()?;
+        /// match qp.refresh() {
+        ///     AnyQp::Init(qp) => println!("still waiting for a peer at {}", qp.endpoint()),
+        ///     other => drop(other.into_reset()?),
+        /// }
+        /// # Ok::<(), Error>(())
+        /// ```
+        #[non_exhaustive]
+        pub enum AnyQp<T: Transport = Rc, M: Mode = Managed> {
+            $(#[doc = concat!("In [`", stringify!($state), "`].")] $state(Qp<$state, T, M>),)*
+        }
+
+        impl<T: Transport, M: Mode> AnyQp<T, M> {
+            fn in_state(state: QpState, core: Owner) -> Self {
+                match state {
+                    $(QpState::$state => Self::$state(Qp::wrap(core)),)*
+                }
+            }
+
+            /// Which variant this is.
+            pub fn state(&self) -> QpState {
+                match self {
+                    $(Self::$state(_) => QpState::$state,)*
+                }
+            }
+
+            fn core(&self) -> &Core {
+                match self {
+                    $(Self::$state(qp) => &qp.core,)*
+                }
+            }
+
+            fn into_unknown(self) -> Qp<Unknown, T, M> {
+                match self {
+                    $(Self::$state(qp) => Qp::wrap(qp.core),)*
+                }
+            }
+        }
+    };
+}
+any_qp!(Reset, Init, Rtr, Rts, Sqd, Sqe, Errored, Unknown);
+
+impl<T: Transport, M: Mode> AnyQp<T, M> {
+    pub(crate) fn wrap(core: Owner) -> Self {
+        Self::in_state(core.state, core)
+    }
+
+    /// The queue pair's number.
+    pub fn qp_num(&self) -> u32 {
+        self.core().qp_num()
+    }
+
+    /// Asks the device again.
+    pub fn refresh(self) -> Self {
+        self.into_unknown().refresh()
+    }
+
+    /// As [`Qp::into_error`]. It fails in RESET.
+    pub fn into_error(self) -> Result<Qp<Errored, T, M>, TransitionError<T, M>> {
+        self.into_unknown().into_error()
+    }
+
+    /// As [`Qp::into_reset`]. In RESET it does nothing.
+    pub fn into_reset(self) -> Result<Qp<Reset, T, M>, TransitionError<T, M>> {
+        match self {
+            // Unless only the query says so, and its requests are still to be given back.
+            Self::Reset(qp) if !qp.core.has_open_queues() => Ok(qp),
+            other => other.into_unknown().into_reset(),
+        }
+    }
+}
+
+impl<S: State, T: Transport, M: Mode> From<Qp<S, T, M>> for AnyQp<T, M> {
+    fn from(qp: Qp<S, T, M>) -> Self {
+        Self::in_state(S::VALUE, qp.core)
+    }
+}
+
+impl<T: Transport, M: Mode> fmt::Debug for AnyQp<T, M> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "AnyQp({}, in {})", self.core(), self.state())
+    }
+}

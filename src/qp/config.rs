@@ -1,0 +1,126 @@
+//! What is fixed when a queue pair is made.
+
+use std::sync::Arc;
+
+use crate::srq::SharedSrq;
+use crate::{CqHandle, Mtu, Srq};
+
+/// How to make a queue pair. The limits hold as given, even where a driver grants more, so that a
+/// program behaves alike on every device.
+///
+/// ```
+/// let config = qpair::QpConfig::default().send_depth(256).recv_depth(512).max_send_sge(2);
+/// ```
+#[doc(alias("ibv_qp_init_attr", "ibv_qp_cap"))]
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct QpConfig {
+    pub(crate) send_depth: u32,
+    pub(crate) recv_depth: u32,
+    pub(crate) max_send_sge: u32,
+    pub(crate) max_recv_sge: u32,
+    pub(crate) max_inline: Option<u32>,
+    pub(crate) max_mtu: Mtu,
+    pub(crate) initiator_depth: Option<u8>,
+    pub(crate) responder_depth: Option<u8>,
+    pub(crate) recv_cq: Option<CqHandle>,
+    pub(crate) srq: Option<Arc<SharedSrq>>,
+}
+
+impl Default for QpConfig {
+    fn default() -> Self {
+        Self {
+            send_depth: 32,
+            recv_depth: 32,
+            max_send_sge: 1,
+            max_recv_sge: 1,
+            max_inline: None,
+            max_mtu: Mtu::B4096,
+            initiator_depth: None,
+            responder_depth: None,
+            recv_cq: None,
+            srq: None,
+        }
+    }
+}
+
+impl QpConfig {
+    /// How many requests the send queue holds. The default is 32.
+    #[doc(alias = "max_send_wr")]
+    pub fn send_depth(self, send_depth: u32) -> Self {
+        Self { send_depth, ..self }
+    }
+
+    /// How many receives the receive queue holds. The default is 32.
+    #[doc(alias = "max_recv_wr")]
+    pub fn recv_depth(self, recv_depth: u32) -> Self {
+        Self { recv_depth, ..self }
+    }
+
+    /// The most pieces in a list on the send queue. The default is 1.
+    pub fn max_send_sge(self, max_send_sge: u32) -> Self {
+        Self { max_send_sge, ..self }
+    }
+
+    /// The most pieces in a receive's list. The default is 1.
+    pub fn max_recv_sge(self, max_recv_sge: u32) -> Self {
+        Self { max_recv_sge, ..self }
+    }
+
+    /// The longest `&[u8]` that can be sent. The default is 64, or less if the device has less.
+    #[doc(alias = "max_inline_data")]
+    pub fn max_inline(self, bytes: u32) -> Self {
+        Self { max_inline: Some(bytes), ..self }
+    }
+
+    /// The largest MTU to offer a peer, if that is less than the port's.
+    pub fn max_mtu(self, max_mtu: Mtu) -> Self {
+        Self { max_mtu, ..self }
+    }
+
+    /// The most reads and atomics to have outstanding; the peer may lower it. The default is 16,
+    /// or less if the device has less.
+    #[doc(alias = "max_rd_atomic")]
+    pub fn initiator_depth(self, depth: u8) -> Self {
+        Self { initiator_depth: Some(depth), ..self }
+    }
+
+    /// The most reads and atomics of the peer to serve at once. The default is as above.
+    #[doc(alias("max_dest_rd_atomic", "responder_resources"))]
+    pub fn responder_depth(self, depth: u8) -> Self {
+        Self { responder_depth: Some(depth), ..self }
+    }
+
+    /// Completes receives on `cq`. By default they share the CQ of the sends.
+    pub fn recv_cq(self, cq: &impl AsRef<CqHandle>) -> Self {
+        Self { recv_cq: Some(cq.as_ref().clone()), ..self }
+    }
+
+    /// Takes receives from `srq`, in place of a receive queue. The config can then go to the
+    /// thread that makes the queue pairs.
+    pub fn srq(self, srq: &Srq) -> Self {
+        Self { srq: Some(srq.shared.clone()), ..self }
+    }
+}
+
+/// The limits that a queue pair checks its requests against.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct QpInfo {
+    /// How many requests the send queue holds.
+    pub send_depth: u32,
+    /// How many receives the receive queue holds; 0 with an SRQ.
+    pub recv_depth: u32,
+    /// The most pieces in a list on the send queue.
+    pub max_send_sge: u32,
+    /// The most pieces in a receive's list.
+    pub max_recv_sge: u32,
+    /// The longest `&[u8]` that can be sent.
+    pub max_inline: u32,
+    /// The MTU: from RTR on, the one agreed with the peer.
+    pub mtu: Mtu,
+    /// The most reads and atomics outstanding: from RTR on, as agreed with the peer.
+    pub initiator_depth: u8,
+    /// The most reads and atomics served at once: from RTR on, as agreed with the peer.
+    pub responder_depth: u8,
+}

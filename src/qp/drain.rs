@@ -1,0 +1,87 @@
+//! Waiting until a queue pair's requests have their results.
+
+use std::time::Duration;
+
+use super::core::Core;
+use crate::wait::Deadline;
+use crate::{Cq, Error, Errored, Is, Qp, Result, Rts, State, Transport};
+
+impl<S: State, T: Transport> Qp<S, T> {
+    /// How many requests of the send queue have not been polled.
+    pub fn pending_sends(&self) -> usize {
+        self.core.sends.queue.pending()
+    }
+
+    /// How many receives have not been polled. With an SRQ it is 0.
+    pub fn pending_receives(&self) -> usize {
+        self.core.receives.pending()
+    }
+
+    /// Makes sure that [unsignaled](crate::Request::unsignaled) requests at the end of the queue
+    /// get their results, by an empty write to the peer. If there are none, it does nothing.
+    ///
+    /// When another thread polls, call this and wait for [`pending_sends`](Self::pending_sends) to
+    /// reach 0.
+    pub fn signal_sends(&mut self) -> Result<()>
+    where
+        S: Is<Rts>,
+    {
+        self.core.sends.close_silent_run()
+    }
+
+    /// Waits until every request of the send queue has its result, on any device.
+    ///
+    /// No result is consumed: those of all queue pairs stay in `cq`, to be polled.
+    ///
+    /// # Errors
+    /// [`TimedOut`](crate::ErrorKind::TimedOut), or if `cq` is not the CQ of the sends.
+    pub fn wait_for_sends(&mut self, cq: &mut Cq, timeout: Duration) -> Result<()>
+    where
+        S: Is<Rts>,
+    {
+        self.signal_sends()?;
+        self.core.wait_until_idle(cq, timeout, false)
+    }
+
+    /// In ERR, waits until every request that completes on `cq` has its result, and until the
+    /// receives taken from an SRQ have. With two CQs, call it for each.
+    ///
+    /// No result is consumed: those of all queue pairs stay in `cq`, to be polled.
+    ///
+    /// # Errors
+    /// [`TimedOut`](crate::ErrorKind::TimedOut): rxe on Linux 6.1 never flushes a receive that was
+    /// posted after the queue pair failed. [`into_reset`](Self::into_reset) gives those back.
+    pub fn drain(&mut self, cq: &mut Cq, timeout: Duration) -> Result<()>
+    where
+        S: Is<Errored>,
+    {
+        self.core.wait_until_idle(cq, timeout, true)
+    }
+}
+
+impl Core {
+    fn wait_until_idle(&self, cq: &mut Cq, timeout: Duration, with_receives: bool) -> Result<()> {
+        let (sends, receives) =
+            (cq.id() == self.send_cq.id(), with_receives && cq.id() == self.recv_cq.id());
+        if !sends && !receives {
+            return Err(Error::invalid(format!(
+                "those requests of {self} do not complete on {cq:?}"
+            )));
+        }
+        let left = || {
+            let in_srq = usize::from(self.holds_srq_receives());
+            (
+                if sends { self.sends.queue.pending() } else { 0 },
+                if receives { self.receives.pending() + in_srq } else { 0 },
+            )
+        };
+        let deadline = Deadline::after(timeout);
+        let idle =
+            cq.wait_until(deadline, |cq| cq.absorb().map(|()| (left() == (0, 0)).then_some(())))?;
+        idle.ok_or_else(|| {
+            let (sends, receives) = left();
+            let what = format!("{sends} sends and {receives} receives of {self} got no result");
+            deadline.missed(what).and("`into_reset` or dropping the QP gives their memory back")
+        })
+    }
+}

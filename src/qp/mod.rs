@@ -1,0 +1,149 @@
+//! Queue pairs: the typed face here, the non-generic work in `core` and `steps`.
+
+#[cfg(feature = "rdma-sys")]
+mod adopt;
+mod any;
+mod attrs;
+mod audit;
+mod change;
+mod config;
+mod core;
+mod create;
+mod datagram;
+mod drain;
+mod endpoint;
+mod explain;
+mod failure;
+mod handshake;
+mod moves;
+mod path;
+mod posting;
+mod prepare;
+mod raw;
+mod route;
+mod state;
+mod steps;
+mod transition;
+mod transport;
+mod values;
+
+use std::fmt;
+use std::marker::PhantomData;
+
+pub use any::AnyQp;
+pub use attrs::{Attrs, Migration};
+pub use audit::{Finding, Verdict};
+pub use config::{QpConfig, QpInfo};
+pub use datagram::AddressHandle;
+pub use endpoint::Endpoint;
+pub use failure::{Cause, TransitionError};
+pub use path::{AlternatePath, PathOptions};
+pub use state::{CanEnterError, CanEnterRts, CanReceive, CanReconfigure, Initialized, Is};
+pub use state::{Errored, Init, QpState, Reset, Rtr, Rts, Sqd, Sqe, State, Unknown};
+pub use transport::{
+    Connected, Managed, Mode, Raw, Rc, Reliable, Transport, TransportKind, Uc, Ud,
+};
+pub use values::{AckTimeout, Mtu, PKey, Psn, QKey, RetryCount, RnrRetry, RnrTimer};
+
+#[cfg(any(feature = "cm", feature = "rdma-sys"))]
+pub(crate) use self::core::Core;
+#[cfg(feature = "cm")]
+pub(crate) use self::core::Owner;
+#[cfg(feature = "rdma-sys")]
+pub(crate) use self::create::Plan;
+#[cfg(feature = "cm")]
+pub(crate) use self::{
+    attrs::{PKeyChoice, Settings},
+    route::Route,
+    steps::{DEFAULT_RETRIES, Link},
+    transition::{Failure, Step},
+};
+use crate::{Pd, Result, sys};
+
+/// A queue pair of the transport `T`, last confirmed to be in the state `S`.
+///
+/// Each step consumes it and gives it back in the new state, once `ibv_query_qp` has reported that
+/// state. Hardware can leave a state at any time, for ERR or SQE; [`refresh`](Self::refresh) asks
+/// again. Dropping it destroys it, and its CQ then gives back what it held.
+///
+/// ```
+/// use qpair::{Device, Qp, QpConfig, Rc, Rts};
+///
+/// let device = Device::open_default()?;
+/// let (pd, cq) = (device.alloc_pd()?, device.create_cq(64)?);
+/// let qp = pd.create_qp::<Rc>(&cq, QpConfig::default())?.into_init()?;
+/// let itself = qp.endpoint();
+/// let qp: Qp<Rts> = qp.into_rtr(&itself)?.into_rts()?;
+/// # Ok::<(), qpair::Error>(())
+/// ```
+#[doc(alias = "ibv_qp")]
+pub struct Qp<S: State, T: Transport = Rc, M: Mode = Managed> {
+    pub(crate) core: Owner,
+    types: PhantomData<(S, T, M)>,
+}
+
+impl<S: State, T: Transport, M: Mode> Qp<S, T, M> {
+    pub(crate) fn wrap(core: Owner) -> Self {
+        Self { core, types: PhantomData }
+    }
+
+    /// The number that completions and events name it by.
+    pub fn qp_num(&self) -> u32 {
+        self.core.qp_num()
+    }
+
+    /// The state in its type.
+    pub fn state(&self) -> QpState {
+        S::VALUE
+    }
+
+    /// Its protection domain.
+    pub fn pd(&self) -> &Pd {
+        &self.core.pd
+    }
+
+    /// Its limits.
+    pub fn info(&self) -> QpInfo {
+        self.core.agreed
+    }
+
+    /// What a peer needs to reach it. It is new after each RESET.
+    pub fn endpoint(&self) -> Endpoint
+    where
+        S: Initialized,
+    {
+        self.core.endpoint
+    }
+
+    /// Asks the device for the state, and gives the queue pair that type. If the query fails, that
+    /// is [`Unknown`].
+    #[doc(alias = "ibv_query_qp")]
+    pub fn refresh(mut self) -> AnyQp<T, M> {
+        let _ = self.core.query();
+        AnyQp::wrap(self.core)
+    }
+
+    /// Asks the device for the state, and leaves the type as it is.
+    pub fn query_state(&mut self) -> Result<QpState> {
+        self.core.observe()
+    }
+
+    /// Compares each attribute set since RESET with what the driver reports.
+    ///
+    /// Drivers report attributes unevenly, which is why only the state can fail a step.
+    pub fn audit(&mut self) -> Result<Vec<Finding>> {
+        self.core.audit()
+    }
+
+    /// The C handle, for what this library lacks. It stays ours: do not post to it, change its
+    /// state or destroy it.
+    pub fn as_raw(&self) -> *mut sys::ibv_qp {
+        self.core.handle.as_ptr()
+    }
+}
+
+impl<S: State, T: Transport, M: Mode> fmt::Debug for Qp<S, T, M> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Qp({}, in {})", *self.core, S::VALUE)
+    }
+}

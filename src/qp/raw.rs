@@ -1,0 +1,75 @@
+//! Posting for those who keep their own books.
+#![allow(unsafe_code)]
+
+use crate::sys::{Post, ibv_recv_wr, ibv_send_wr};
+use crate::{CanReceive, Is, PostError, Qp, Raw, Refused, Rts, State, Transport};
+
+impl<S: State, T: Transport> Qp<S, T, Raw> {
+    /// Passes a list of requests to the provider as it is. Any `wr_id` will do. The completions
+    /// come from [`Cq::poll_raw`](crate::Cq::poll_raw).
+    ///
+    /// ```
+    /// # use qpair::*;
+    /// # use std::time::Duration;
+    /// # let device = Device::open_default()?;
+    /// # let (pd, mut cq) = (device.alloc_pd()?, device.create_cq(64)?);
+    /// # let qp = pd.create_raw_qp::<Rc>(&cq, QpConfig::default())?.into_init()?;
+    /// # let peer = qp.endpoint();
+    /// # let mut qp = qp.into_rtr(&peer)?.into_rts()?;
+    /// let (opcode, send_flags) = (ffi::IBV_WR_RDMA_WRITE, ffi::IBV_SEND_SIGNALED);
+    /// let mut empty_write = ffi::ibv_send_wr { wr_id: 7, opcode, send_flags, ..Default::default() };
+    /// // SAFETY: the request names no memory, and the queue is empty.
+    /// unsafe { qp.post_send_raw(&mut empty_write) }?;
+    /// assert_eq!(cq.wait(Duration::from_secs(1))?.tag(), 7);
+    /// # Ok::<(), Error>(())
+    /// ```
+    ///
+    /// # Safety
+    /// - The list is well formed, as `ibv_post_send` asks.
+    /// - What a request names stays valid, and free of conflicting references, until its completion
+    ///   or a later one of its queue is polled, or until [`into_reset`](Self::into_reset) succeeds.
+    ///   Dropping the queue pair is no proof, since the destroy can fail.
+    /// - No more requests are unpolled than the queue's configured depth: the CQ has room for those.
+    ///
+    /// # Errors
+    /// The provider's errno, with the first request that it did not take, or null if it named none.
+    #[doc(alias = "ibv_post_send")]
+    #[inline(always)]
+    pub unsafe fn post_send_raw(
+        &mut self,
+        list: *mut ibv_send_wr,
+    ) -> Result<(), Refused<*mut ibv_send_wr>>
+    where
+        S: Is<Rts>,
+    {
+        // SAFETY: passed on from the caller; `&mut self` keeps the QP alive and unmodified.
+        unsafe { post(self.core.sends.queue.provider(), list) }
+    }
+
+    /// As [`post_send_raw`](Self::post_send_raw), for receives. On UD each needs 40 bytes in front
+    /// for the routing header.
+    ///
+    /// # Safety
+    /// As there.
+    #[doc(alias = "ibv_post_recv")]
+    #[inline(always)]
+    pub unsafe fn post_recv_raw(
+        &mut self,
+        list: *mut ibv_recv_wr,
+    ) -> Result<(), Refused<*mut ibv_recv_wr>>
+    where
+        S: CanReceive,
+    {
+        // SAFETY: as above.
+        unsafe { post(self.core.receives.provider(), list) }
+    }
+}
+
+/// # Safety
+/// As `Post::call`.
+#[inline(always)]
+unsafe fn post<W>(provider: &Post<W>, list: *mut W) -> Result<(), Refused<*mut W>> {
+    // SAFETY: passed on from the caller.
+    unsafe { provider.call(list) }
+        .map_err(|(errno, bad)| Refused::new(PostError::Driver(errno.0), bad))
+}

@@ -1,0 +1,196 @@
+//! A queue pair's own address, and the way from it to a peer.
+
+use std::fmt::Display;
+
+use super::attrs::PKeyChoice;
+use crate::device::{GidChoice, gid};
+use crate::sys::{ibv_ah_attr, ibv_gid};
+use crate::{Device, Endpoint, Error, ErrorKind, Gid, GidEntry, GidType, LinkLayer, PKey};
+use crate::{PortInfo, Result};
+
+const HOP_LIMIT: u8 = 64;
+
+/// One look at a port. GID indices shift, so it is never kept.
+pub(crate) struct PortView<'d> {
+    device: &'d Device,
+    pub port: PortInfo,
+    table: Vec<GidEntry>,
+    choice: GidChoice,
+}
+
+/// A path in C's form, and the source that its index stands for.
+#[derive(Clone)]
+pub(crate) struct Route {
+    pub path: ibv_ah_attr,
+    pub source: GidEntry,
+}
+
+pub(crate) fn incompatible(field: &str, why: impl Display) -> Error {
+    Error::new(ErrorKind::IncompatiblePeer, format!("the peer's `{field}` cannot work: {why}"))
+}
+
+/// Refuses what is wrong with a peer whatever the way to it.
+pub(crate) fn check_peer(ours: &Endpoint, peer: &Endpoint) -> Result<()> {
+    if peer.transport != ours.transport {
+        let why = format!("it is {}, and this queue pair is {}", peer.transport, ours.transport);
+        return Err(incompatible("transport", why));
+    }
+    if peer.qp_num == 0 {
+        return Err(incompatible("qp_num", "0 is the subnet manager's"));
+    }
+    ours.pkey.conflict(peer.pkey).map_or(Ok(()), |conflict| {
+        let (theirs, ours) = (peer.pkey, ours.pkey);
+        let why =
+            format!("its P_Key is {theirs} and ours {ours}; {conflict}. Choose with `Attrs::pkey`");
+        Err(incompatible("pkey", why))
+    })
+}
+
+impl<'d> PortView<'d> {
+    pub fn new(device: &'d Device, port: u8, choice: GidChoice) -> Result<Self> {
+        Ok(Self { device, port: device.active_port(port)?, table: device.gids(port)?, choice })
+    }
+
+    fn place(&self) -> String {
+        format!("{} port {}", self.device.name(), self.port.number)
+    }
+
+    fn is_ethernet(&self) -> bool {
+        self.port.link_layer == LinkLayer::Ethernet
+    }
+
+    /// Writes the port's addresses into `endpoint`.
+    pub fn address(&self, endpoint: &mut Endpoint) -> Result<()> {
+        let best = self.choice.best(&self.table, self.place())?;
+        let other_family = |entry: &&GidEntry| {
+            entry.gid_type == best.gid_type && entry.gid.is_ipv4() != best.gid.is_ipv4()
+        };
+        let other = self.choice.candidates(&self.table).into_iter().find(other_family);
+        endpoint.other_gid = other.filter(|_| self.is_ethernet()).map(|entry| entry.gid);
+        (endpoint.gid, endpoint.gid_type, endpoint.lid) = (best.gid, best.gid_type, self.port.lid);
+        Ok(())
+    }
+
+    /// The way from the addresses in `ours` to those in `peer`. The peer finds the same pair.
+    pub fn route(&self, ours: &Endpoint, peer: &Endpoint) -> Result<Route> {
+        let (from, to) =
+            if self.is_ethernet() { self.pair(ours, peer)? } else { (ours.gid, peer.gid) };
+        if !self.is_ethernet() && peer.gid_type != GidType::InfiniBand {
+            return Err(self.wrong_protocol(ours, peer));
+        }
+        let source = self.find(from, ours.gid_type).ok_or_else(|| {
+            let message = format!(
+                "our address {from} has left {} since the endpoint was made. Exchange endpoints \
+                 again. Usable entries: {}",
+                self.place(),
+                gid::list(&self.table)
+            );
+            Error::new(ErrorKind::NoGid, message)
+        })?;
+        self.toward(source, to, peer.lid)
+    }
+
+    /// An entry by its value, since its index may have changed.
+    pub fn find(&self, gid: Gid, gid_type: GidType) -> Option<GidEntry> {
+        let by_value = GidChoice { index: None, address: Some(gid), ..self.choice.clone() };
+        by_value.candidates(&self.table).into_iter().find(|e| e.gid_type == gid_type).cloned()
+    }
+
+    /// The best source for a datagram to `to`, of the protocol `gid_type`.
+    pub fn source_for(&self, to: Gid, gid_type: GidType) -> Result<GidEntry> {
+        let fits = |entry: &&GidEntry| {
+            !self.is_ethernet()
+                || (entry.gid_type == gid_type && entry.gid.is_ipv4() == to.is_ipv4())
+        };
+        self.choice.candidates(&self.table).into_iter().find(fits).cloned().ok_or_else(|| {
+            let (place, family, usable) = (self.place(), to.family(), gid::list(&self.table));
+            let message = format!(
+                "{place} has no {gid_type} {family} GID{} to reach {to} from. Usable entries: {usable}",
+                self.choice
+            );
+            Error::new(ErrorKind::NoGid, message)
+        })
+    }
+
+    pub fn toward(&self, source: GidEntry, to: Gid, lid: u16) -> Result<Route> {
+        let other_subnet = !to.is_zero() && to.octets()[..8] != source.gid.octets()[..8];
+        let global = self.port.needs_grh || other_subnet || to.octets()[0] == 0xff;
+        if self.port.needs_grh && to.is_zero() {
+            return Err(incompatible(
+                "gid",
+                format!("it is empty, and {} needs one", self.place()),
+            ));
+        }
+        if !self.port.needs_grh && lid == 0 {
+            return Err(incompatible("lid", "it is 0. Is a subnet manager running on its side?"));
+        }
+        let mut path = ibv_ah_attr { dlid: lid, port_num: self.port.number, ..Default::default() };
+        if global {
+            path.is_global = 1;
+            path.grh.dgid = ibv_gid { raw: to.octets() };
+            (path.grh.sgid_index, path.grh.hop_limit) = (source.index as u8, HOP_LIMIT);
+        }
+        Ok(Route { path, source })
+    }
+
+    /// The first addresses if they are of one family, or else a common family, IPv4 first.
+    fn pair(&self, ours: &Endpoint, peer: &Endpoint) -> Result<(Gid, Gid)> {
+        if peer.gid.is_zero() {
+            let why = format!("it is empty, and {} is RoCE, which needs one", self.place());
+            return Err(incompatible("gid", why));
+        }
+        if peer.gid_type != ours.gid_type {
+            return Err(self.wrong_protocol(ours, peer));
+        }
+        let of_family = |end: &Endpoint, ipv4: bool| {
+            [Some(end.gid), end.other_gid].into_iter().flatten().find(|gid| gid.is_ipv4() == ipv4)
+        };
+        let both = |ipv4: bool| of_family(ours, ipv4).zip(of_family(peer, ipv4));
+        let agreed = Some(ours.gid.is_ipv4()).filter(|&ipv4| ipv4 == peer.gid.is_ipv4());
+        agreed.into_iter().chain([true, false]).find_map(both).ok_or_else(|| {
+            let (theirs, source) = (peer.gid, ours.gid);
+            let why = format!(
+                "{theirs} is {} and our source {source} is {}. Choose a source of that family, or \
+                 none. Usable entries: {}",
+                theirs.family(),
+                source.family(),
+                gid::list(&self.table)
+            );
+            incompatible("gid", why)
+        })
+    }
+
+    fn wrong_protocol(&self, ours: &Endpoint, peer: &Endpoint) -> Error {
+        let why = format!(
+            "it speaks {} at {}, and we speak {} at {}. Choose GIDs of one type on both sides. \
+             Ours are: {}",
+            peer.gid_type,
+            peer.gid,
+            ours.gid_type,
+            ours.gid,
+            gid::list(&self.table)
+        );
+        incompatible("gid_type", why)
+    }
+}
+
+/// The index and the value of a P_Key of `port`.
+pub(crate) fn find_pkey(device: &Device, port: u8, choice: PKeyChoice) -> Result<(u16, PKey)> {
+    let (found, wanted) = match choice {
+        PKeyChoice::Index(index) => {
+            let in_table = index == 0 || index < device.port_info(port)?.pkeys;
+            let key = if in_table { device.pkey(port, index)? } else { None };
+            (key.map(|key| (index, key)), format!("at index {index}"))
+        }
+        PKeyChoice::Value(key) => {
+            (device.pkeys(port)?.into_iter().find(|(_, known)| *known == key), key.to_string())
+        }
+    };
+    if let Some(found) = found {
+        return Ok(found);
+    }
+    let table: Vec<String> =
+        device.pkeys(port)?.iter().map(|(index, key)| format!("{key} (index {index})")).collect();
+    let (name, table) = (device.name(), table.join(", "));
+    Err(Error::invalid(format!("{name} port {port} has no P_Key {wanted}. It has: {table}")))
+}

@@ -1,0 +1,69 @@
+//! An error that gives back what the call was given.
+
+use std::fmt::{self, Debug, Display};
+
+use crate::{Error, PostError};
+
+/// A refusal, with the value that the call would have consumed.
+///
+/// `?` turns it into an [`Error`] and drops the value.
+///
+/// ```
+/// # use qpair::*;
+/// # let device = Device::open_default()?;
+/// # let (pd, cq) = (device.alloc_pd()?, device.create_cq(64)?);
+/// let mut qp = pd.create_qp::<Rc>(&cq, QpConfig::default().recv_depth(1))?.into_init()?;
+/// qp.post_recv(1, pd.alloc(64)?)?;
+///
+/// let refused = qp.post_recv(2, pd.alloc(64)?).unwrap_err();
+/// assert_eq!(*refused.reason(), PostError::QueueFull);
+/// let buffer: Buffer = refused.into_inner();
+/// # Ok::<(), Error>(())
+/// ```
+pub struct Refused<T, E = PostError> {
+    reason: E,
+    value: T,
+}
+
+impl<T, E> Refused<T, E> {
+    #[inline]
+    pub(crate) fn new(reason: E, value: T) -> Self {
+        Self { reason, value }
+    }
+
+    /// Why the call was refused.
+    pub fn reason(&self) -> &E {
+        &self.reason
+    }
+
+    /// The value that was passed in.
+    pub fn into_inner(self) -> T {
+        self.value
+    }
+
+    /// The reason and the value.
+    pub fn into_parts(self) -> (E, T) {
+        (self.reason, self.value)
+    }
+}
+
+impl<T, E: Display> Display for Refused<T, E> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.reason.fmt(f)
+    }
+}
+
+impl<T, E: Display> Debug for Refused<T, E> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.reason.fmt(f)
+    }
+}
+
+impl<T, E: Display> std::error::Error for Refused<T, E> {}
+
+impl<T, E: Into<Error>> From<Refused<T, E>> for Error {
+    #[inline]
+    fn from(refused: Refused<T, E>) -> Self {
+        refused.reason.into()
+    }
+}

@@ -1,0 +1,215 @@
+//! Shared receive queues.
+#![allow(unsafe_code)]
+
+use std::fmt;
+use std::sync::Arc;
+
+use crate::cq::srq_ring_name;
+use crate::error::check_limit;
+use crate::post::{Limits, Queue, Receive};
+use crate::ring::{Books, Ring};
+use crate::sys::{self, ibv_recv_wr};
+use crate::{Error, ErrorKind, Memory, Pd, PostError, RecvBatch, Refused, Result};
+use crate::{Transport, TransportKind, Writable, unique_id};
+
+/// Names an [`Srq`] in events. No two SRQs of a process have the same.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct SrqId(pub(crate) usize);
+
+/// How to make an [`Srq`].
+#[doc(alias = "ibv_srq_init_attr")]
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct SrqConfig {
+    depth: u32,
+    max_sge: u32,
+}
+
+impl SrqConfig {
+    /// An SRQ that holds `depth` receives. Each CQ that it completes on reserves as many, once.
+    pub fn new(depth: u32) -> Self {
+        Self { depth, max_sge: 1 }
+    }
+
+    /// The most pieces in a receive's list. The default is 1.
+    pub fn max_sge(self, max_sge: u32) -> Self {
+        Self { max_sge, ..self }
+    }
+}
+
+/// Receives that many queue pairs draw from; see [`QpConfig::srq`](crate::QpConfig::srq).
+///
+/// Each completes on the receive CQ of the queue pair that took it, so in any order. A dropped
+/// queue pair goes to ERR at once, and is destroyed by that CQ's poller once the receives that it
+/// had taken are back.
+///
+/// ```
+/// # use qpair::*;
+/// # let device = Device::open_default()?;
+/// # let (pd, cq) = (device.alloc_pd()?, device.create_cq(1024)?);
+/// let mut srq = pd.create_srq::<Rc>(SrqConfig::new(256))?;
+/// let pool = pd.alloc_pool(256, 4096)?;
+/// while let Some(buffer) = pool.take() {
+///     srq.post_recv(0, buffer)?;
+/// }
+/// srq.set_low_water(32)?;
+/// let qp = pd.create_qp::<Rc>(&cq, QpConfig::default().srq(&srq))?;
+/// # Ok::<(), Error>(())
+/// ```
+#[doc(alias = "ibv_srq")]
+pub struct Srq {
+    queue: Box<Queue<ibv_recv_wr>>,
+    pub(crate) shared: Arc<SharedSrq>,
+}
+
+pub(crate) struct SharedSrq {
+    pub handle: Arc<sys::Srq>,
+    pub id: SrqId,
+    pub transport: TransportKind,
+    pub books: Arc<Books>,
+}
+
+impl Pd {
+    /// Makes a shared receive queue for queue pairs of the transport `T`.
+    #[doc(alias = "ibv_create_srq")]
+    pub fn create_srq<T: Transport>(&self, config: SrqConfig) -> Result<Srq> {
+        let (info, name) = (self.device.info(), self.device.name());
+        if info.max_srq_wr == 0 {
+            return Err(Error::new(ErrorKind::Unsupported, format!("{name} has no SRQs")));
+        }
+        let (SrqConfig { depth, max_sge }, header) = (config, T::KIND.header_sges());
+        check_limit(
+            "the SRQ's depth",
+            depth,
+            1,
+            "max_srq_wr",
+            info.max_srq_wr.min(Ring::MAX_DEPTH),
+        )?;
+        check_limit("max_sge", max_sge, 1, "max_srq_sge", info.max_srq_sge.saturating_sub(header))?;
+
+        let (id, books) = (SrqId(unique_id() as usize), Books::new(self, depth, header > 0)?);
+        let attr = sys::ibv_srq_attr { max_wr: depth, max_sge: max_sge + header, srq_limit: 0 };
+        let handle =
+            sys::Srq::create(&self.handle, attr, id.0, books.clone()).map_err(|errno| {
+                Error::os_pinning(format_args!("create an SRQ of {depth} on {name}"), errno)
+            })?;
+        let limits = Limits { pd: self.id(), ..Limits::default() };
+        // SAFETY: `shared` keeps the SRQ for as long as the queue, and the SRQ keeps the ring
+        // until it is destroyed. Modifying an SRQ is safe beside a post.
+        let mut queue =
+            unsafe { Queue::new(handle.post_recv(), attr.max_sge, limits, PostError::QueueFull) };
+        queue.open(books.clone(), srq_ring_name(id));
+        let shared = SharedSrq { handle: Arc::new(handle), id, transport: T::KIND, books };
+        Ok(Srq { queue: Box::new(queue), shared: Arc::new(shared) })
+    }
+}
+
+impl Srq {
+    /// Posts a receive for whichever queue pair gets the next message.
+    ///
+    /// # Errors
+    /// As [`Qp::post_recv`](crate::Qp::post_recv).
+    #[doc(alias = "ibv_post_srq_recv")]
+    #[inline]
+    pub fn post_recv<M: Writable>(
+        &mut self,
+        tag: u64,
+        memory: M,
+    ) -> Result<(), Refused<M::Returned>> {
+        let datagram = self.queue.limits.headers.is_some();
+        self.queue.seek_free_slot();
+        self.queue.post(tag, Receive { memory, datagram }, |_, _| false)
+    }
+
+    /// Starts a batch of receives.
+    #[inline]
+    pub fn recv_batch(&mut self) -> RecvBatch<'_> {
+        let datagram = self.queue.limits.headers.is_some();
+        RecvBatch::new(&mut self.queue, datagram, true)
+    }
+
+    /// Asks for one [`SrqLowWater`](crate::Event::SrqLowWater) event, when fewer than `receives`
+    /// are left. Call it again after each.
+    #[doc(alias("ibv_modify_srq", "srq_limit"))]
+    pub fn set_low_water(&mut self, receives: u32) -> Result<()> {
+        if receives > self.depth() {
+            let depth = self.depth();
+            return Err(Error::invalid(format!(
+                "a low-water mark of {receives} is over the depth of {depth}"
+            )));
+        }
+        self.shared
+            .handle
+            .set_limit(receives)
+            .map_err(|e| Error::os("set the SRQ's low-water mark", e))
+    }
+
+    /// Destroys it, and gives back the tag and memory of each receive that was never used.
+    /// Dropping it frees those instead, once its last queue pair is gone.
+    ///
+    /// # Errors
+    /// [`Busy`](ErrorKind::Busy) while a queue pair or a `QpConfig` has it.
+    #[doc(alias = "ibv_destroy_srq")]
+    pub fn close(self) -> Result<Vec<(u64, Memory)>, Refused<Self, Error>> {
+        let Self { queue, shared } = self;
+        let busy = || {
+            let message = "cannot close the SRQ: a queue pair or a `QpConfig` still has it. Drop \
+                those, and poll their CQs until the dropped queue pairs have drained";
+            Error::new(ErrorKind::Busy, message)
+        };
+        // Each QP and each poller that could still name a slot holds the books.
+        const OUR_BOOKS: usize = 3;
+        let mut shared = match Arc::try_unwrap(shared) {
+            Ok(shared) => shared,
+            Err(shared) => return Err(Refused::new(busy(), Self { queue, shared })),
+        };
+        let destroyed = if Arc::strong_count(&shared.books) > OUR_BOOKS {
+            Err((busy(), shared.handle))
+        } else {
+            Arc::try_unwrap(shared.handle).map_err(|handle| (busy(), handle)).and_then(|handle| {
+                handle
+                    .destroy()
+                    .map_err(|(e, handle)| (Error::os("destroy the SRQ", e), handle.into()))
+            })
+        };
+        if let Err((error, handle)) = destroyed {
+            shared.handle = handle;
+            return Err(Refused::new(error, Self { queue, shared: Arc::new(shared) }));
+        }
+        drop(queue);
+        let entries = Arc::get_mut(&mut shared.books).map(|books| books.ring.drain());
+        Ok(entries.into_iter().flatten().map(|entry| (entry.tag, entry.held.into())).collect())
+    }
+
+    /// How many receives it holds at most.
+    pub fn depth(&self) -> u32 {
+        self.shared.books.ring.depth() as u32
+    }
+
+    /// How many receives have no result yet. It looks at every slot.
+    pub fn pending(&self) -> usize {
+        self.shared.books.ring.occupied()
+    }
+
+    /// Its name in events.
+    pub fn id(&self) -> SrqId {
+        self.shared.id
+    }
+
+    /// The C handle, for what this library lacks. It stays ours: do not post to it or destroy it.
+    pub fn as_raw(&self) -> *mut sys::ibv_srq {
+        self.shared.handle.as_ptr()
+    }
+}
+
+impl fmt::Debug for Srq {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.shared.fmt(f)
+    }
+}
+
+impl fmt::Debug for SharedSrq {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Srq({} for {}, depth {})", self.id.0, self.transport, self.books.ring.depth())
+    }
+}

@@ -1,0 +1,91 @@
+//! Completion queues and their channels.
+
+use std::ffi::{c_int, c_void};
+use std::os::fd::BorrowedFd;
+use std::ptr::{self, null_mut};
+use std::sync::Arc;
+
+use super::bindings::*;
+use super::handle::{Handle, resource};
+use super::{Context, Errno};
+
+pub(crate) type CompChannel = Handle<ibv_comp_channel>;
+resource!(ibv_comp_channel, ibv_destroy_comp_channel, Arc<Context>);
+
+impl CompChannel {
+    pub fn create(context: &Arc<Context>) -> Result<Self, Errno> {
+        // SAFETY: the context is live, and is kept as the parent.
+        let channel =
+            unsafe { Self::own(ibv_create_comp_channel(context.as_ptr()), context.clone()) }?;
+        super::fd::set_nonblocking(channel.fd())?;
+        Ok(channel)
+    }
+
+    pub fn fd(&self) -> BorrowedFd<'_> {
+        // SAFETY: the descriptor is open for as long as the channel.
+        unsafe { BorrowedFd::borrow_raw((*self.as_ptr()).fd) }
+    }
+
+    /// Reads and acknowledges one event, and gives the id of its CQ.
+    pub fn take_event(&self) -> Result<Option<usize>, Errno> {
+        let mut cq: *mut ibv_cq = null_mut();
+        let mut id: *mut c_void = null_mut();
+        // SAFETY: the channel is live, and both outputs are writable.
+        let code = unsafe { ibv_get_cq_event(self.as_ptr(), &mut cq, &mut id) };
+        Ok(Errno::unless_empty(Errno::check(code))?.map(|()| {
+            // SAFETY: destroying the CQ blocks until this acknowledgement.
+            unsafe { ibv_ack_cq_events(cq, 1) };
+            id.addr()
+        }))
+    }
+}
+
+pub(crate) type Cq = Handle<ibv_cq>;
+resource!(ibv_cq, ibv_destroy_cq, (Arc<Context>, Option<Arc<CompChannel>>));
+
+impl Cq {
+    /// `id` comes back in this CQ's events.
+    pub fn create(
+        channel: &Arc<CompChannel>,
+        entries: c_int,
+        vector: c_int,
+        id: usize,
+    ) -> Result<Self, Errno> {
+        let context = channel.parents();
+        let id = ptr::without_provenance_mut(id);
+        // SAFETY: the context and its channel are live, and are kept as parents.
+        unsafe {
+            let cq = ibv_create_cq(context.as_ptr(), entries, id, channel.as_ptr(), vector);
+            Self::own(cq, (context.clone(), Some(channel.clone())))
+        }
+    }
+
+    pub fn request_event(&self, solicited_only: bool) -> Result<(), Errno> {
+        let notify = self.parents().0.ops().req_notify_cq.ok_or(Errno(libc::EOPNOTSUPP))?;
+        // SAFETY: the CQ is live, and this is its provider's function.
+        Errno::check(unsafe { notify(self.as_ptr(), solicited_only.into()) })
+    }
+}
+
+/// `ibv_poll_cq`, with the provider's function looked up once.
+pub(crate) struct Poller {
+    cq: Arc<Cq>,
+    poll: unsafe extern "C" fn(*mut ibv_cq, c_int, *mut ibv_wc) -> c_int,
+}
+
+impl Poller {
+    pub fn new(cq: Arc<Cq>) -> Self {
+        extern "C" fn unsupported(_: *mut ibv_cq, _: c_int, _: *mut ibv_wc) -> c_int {
+            -1
+        }
+        Self { poll: cq.parents().0.ops().poll_cq.unwrap_or(unsupported), cq }
+    }
+
+    #[inline]
+    pub fn poll<const N: usize>(&self, into: &mut [ibv_wc; N]) -> Result<usize, Errno> {
+        // SAFETY: the CQ is live, and `into` has room for `N` entries.
+        let filled = unsafe { (self.poll)(self.cq.as_ptr(), N as c_int, into.as_mut_ptr()) };
+        // The negative values of this call are the provider's own, and no errno.
+        usize::try_from(filled).map(|filled| filled.min(N)).map_err(|_| Errno(libc::EIO))
+    }
+}

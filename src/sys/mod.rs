@@ -1,0 +1,37 @@
+//! The C libraries, behind owning handles and `Result`s. Nothing here knows about states or rings.
+#![allow(unsafe_code)]
+
+mod bindings;
+#[cfg(feature = "cm")]
+pub(crate) mod cm;
+mod context;
+mod cq;
+mod errno;
+pub(crate) mod fd;
+mod handle;
+mod memory;
+pub(crate) mod os;
+mod qp;
+
+pub use bindings::*;
+pub(crate) use context::{AsyncEvent, Context, DeviceEntry, DeviceList, Element};
+pub(crate) use cq::{CompChannel, Cq, Poller};
+pub(crate) use errno::Errno;
+pub(crate) use memory::{Ah, Mr, Mw, Pd};
+pub(crate) use qp::{Post, Qp, QpParents, Srq, WorkRequest};
+
+impl ibv_gid {
+    pub(crate) fn octets(&self) -> [u8; 16] {
+        // SAFETY: both members of the union are 16 bytes of plain integers.
+        unsafe { self.raw }
+    }
+}
+
+impl ibv_wc {
+    /// The immediate data in network order, or the invalidated key.
+    #[inline]
+    pub(crate) fn extra(&self) -> u32 {
+        // SAFETY: both members of the union are a `u32`.
+        unsafe { self.__bindgen_anon_1.imm_data }
+    }
+}

@@ -1,0 +1,58 @@
+//! Deadlines, and sleeping on descriptors until one.
+
+use std::os::fd::BorrowedFd;
+use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
+
+use crate::sys::fd;
+use crate::{Error, ErrorKind, Result};
+
+/// No invariant here spans code that can panic, so a poisoned lock is as good as any.
+pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Kept as a start and a length, so that `Duration::MAX` cannot overflow.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Deadline {
+    start: Instant,
+    timeout: Duration,
+}
+
+impl Deadline {
+    pub fn after(timeout: Duration) -> Self {
+        Self { start: Instant::now(), timeout }
+    }
+
+    pub fn remaining(&self) -> Duration {
+        self.timeout.saturating_sub(self.start.elapsed())
+    }
+
+    pub fn passed(&self) -> bool {
+        self.remaining().is_zero()
+    }
+
+    /// `what` did not happen in time.
+    pub fn missed(&self, what: impl std::fmt::Display) -> Error {
+        Error::new(ErrorKind::TimedOut, format!("{what} within {:?}", self.timeout))
+    }
+
+    /// Calls `poll` whenever `fd` is readable, until it has something or the time is up.
+    pub fn wait_on<T>(
+        &self,
+        fd: BorrowedFd<'_>,
+        mut poll: impl FnMut() -> Result<Option<T>>,
+    ) -> Result<Option<T>> {
+        loop {
+            let found = poll()?;
+            if found.is_some() || self.passed() {
+                return Ok(found);
+            }
+            sleep_on([fd], self.remaining())?;
+        }
+    }
+}
+
+pub(crate) fn sleep_on<const N: usize>(fds: [BorrowedFd<'_>; N], timeout: Duration) -> Result<()> {
+    fd::sleep_on(fds, timeout).map_err(|errno| Error::os("sleep in poll(2)", errno))
+}

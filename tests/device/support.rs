@@ -1,0 +1,151 @@
+//! What the device tests share.
+#![allow(dead_code, reason = "each test program uses a part")]
+
+use std::fmt::Display;
+use std::net::IpAddr;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use interpose as _;
+use qpair::*;
+
+/// Long, since the guest is emulated and shares its host.
+pub const PATIENCE: Duration = Duration::from_secs(30);
+/// For showing that nothing comes.
+pub const BRIEFLY: Duration = Duration::from_millis(150);
+
+pub struct Rig {
+    pub device: Device,
+    pub pd: Pd,
+    pub cq: Cq,
+}
+
+impl Rig {
+    pub fn new() -> Self {
+        Self::with_capacity(1024)
+    }
+
+    pub fn with_capacity(capacity: u32) -> Self {
+        Self::on(Device::open_default().expect("these tests need an RDMA device"), capacity)
+    }
+
+    pub fn on(device: Device, capacity: u32) -> Self {
+        Self { pd: device.alloc_pd().unwrap(), cq: device.create_cq(capacity).unwrap(), device }
+    }
+
+    pub fn init<T: Transport>(&self, config: QpConfig) -> Qp<Init, T> {
+        self.pd.create_qp::<T>(&self.cq, config).unwrap().into_init().unwrap()
+    }
+
+    /// Two RC queue pairs, connected.
+    pub fn pair(&self) -> (Qp<Rts>, Qp<Rts>) {
+        self.pair_with(QpConfig::default(), QpConfig::default())
+    }
+
+    pub fn pair_with<T: Connected>(&self, a: QpConfig, b: QpConfig) -> (Qp<Rts, T>, Qp<Rts, T>) {
+        connect(self.init(a), self.init(b))
+    }
+
+    pub fn datagram(&self, config: QpConfig) -> Qp<Rts, Ud> {
+        self.init::<Ud>(config).into_rtr().unwrap().into_rts().unwrap()
+    }
+
+    pub fn buffer(&self, bytes: &[u8]) -> Buffer {
+        self.pd.alloc_from(bytes).unwrap()
+    }
+
+    pub fn exposed(&self, len: usize) -> Region<Exposed> {
+        self.pd.expose(Allocation::new(len).unwrap(), Access::all()).unwrap()
+    }
+
+    pub fn next(&mut self) -> Completion {
+        self.cq.wait(PATIENCE).unwrap()
+    }
+
+    /// The next `N` results, by tag.
+    pub fn take<const N: usize>(&mut self) -> [Completion; N] {
+        let mut all = std::array::from_fn(|_| self.next());
+        all.sort_by_key(Completion::tag);
+        all
+    }
+
+    /// The next `N` results, by tag, all successes.
+    #[track_caller]
+    pub fn succeed<const N: usize>(&mut self) -> [Completion; N] {
+        let all = self.take();
+        for done in &all {
+            done.result().unwrap();
+        }
+        all
+    }
+
+    #[track_caller]
+    pub fn assert_quiet(&mut self) {
+        assert_eq!(self.cq.wait(BRIEFLY).unwrap_err().kind(), ErrorKind::TimedOut);
+    }
+
+    /// Shows that a message gets from `from` to `to`.
+    #[track_caller]
+    pub fn assert_delivers<S: CanReceive, T: Connected>(
+        &mut self,
+        from: &mut Qp<Rts, T>,
+        to: &mut Qp<S, T>,
+    ) {
+        to.post_recv(1, self.pd.alloc(64).unwrap()).unwrap();
+        from.post_send(2, self.buffer(b"proof")).unwrap();
+        let [received, _] = self.succeed();
+        assert_eq!(bytes(&received), b"proof");
+    }
+}
+
+pub fn connect<T: Connected>(a: Qp<Init, T>, b: Qp<Init, T>) -> (Qp<Rts, T>, Qp<Rts, T>) {
+    let (at_a, at_b) = (a.endpoint(), b.endpoint());
+    (ready(a, &at_b), ready(b, &at_a))
+}
+
+pub fn ready<T: Connected, M: Mode>(qp: Qp<Init, T, M>, peer: &Endpoint) -> Qp<Rts, T, M> {
+    qp.into_rtr(peer).unwrap().into_rts().unwrap()
+}
+
+pub fn bytes(done: &Completion) -> &[u8] {
+    done.buffer().expect("the request held a buffer")
+}
+
+#[track_caller]
+pub fn status(done: &Completion) -> Status {
+    done.result().unwrap_err().status()
+}
+
+/// Bytes in which no short run repeats.
+pub fn pattern(len: usize) -> Vec<u8> {
+    (0..len).map(|index| (index % 251 + index / 251) as u8).collect()
+}
+
+#[track_caller]
+pub fn assert_mentions(text: &impl Display, parts: &[&str]) {
+    let text = text.to_string();
+    for part in parts {
+        assert!(text.contains(part), "{part:?} is missing from: {text}");
+    }
+}
+
+/// The address of the default device.
+pub fn local_ip() -> IpAddr {
+    Device::open_default().unwrap().source_gid().unwrap().gid.to_ip()
+}
+
+/// A built example.
+pub fn example(name: &str) -> PathBuf {
+    let path = deps_dir().with_file_name("examples").join(name);
+    assert!(path.exists(), "{path:?} is not built; run scripts/test, or `cargo build --examples`");
+    path
+}
+
+/// The interposer as a library for `LD_PRELOAD`; `QPAIR_IMITATE` then names the driver.
+pub fn preload() -> PathBuf {
+    deps_dir().join("libinterpose.so")
+}
+
+fn deps_dir() -> PathBuf {
+    std::env::current_exe().unwrap().parent().unwrap().into()
+}
