@@ -1,9 +1,40 @@
 //! Everything that needs an RDMA device, in one program and so in one boot of the guest.
 
+#[path = "../common/heap.rs"]
+mod heap;
 mod support;
+#[path = "../common/table.rs"]
+mod table;
+mod walk;
 
+mod addressing;
 mod apps;
+#[cfg(feature = "tokio")]
+mod awaiting;
+mod batches;
 #[cfg(feature = "cli")]
 mod cli;
+#[cfg(feature = "cm")]
+mod cm;
+mod confirmation;
+mod cost;
+mod datagrams;
+mod drivers;
 mod examples;
+mod failures;
+mod handshake;
+mod memory;
+mod model;
+mod operations;
+mod ownership;
 mod peers;
+mod raw;
+#[cfg(feature = "rdma-sys")]
+mod rdma_sys_interop;
+mod refusals;
+mod srq;
+mod states;
+#[cfg(feature = "tracing")]
+mod tracing_events;
+mod waiting;
+mod windows;

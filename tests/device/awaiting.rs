@@ -1,0 +1,103 @@
+//! Feature `tokio`.
+
+use std::time::Duration;
+
+use qpair::*;
+use tokio::time::{sleep, timeout};
+
+use crate::support::*;
+
+#[tokio::test]
+async fn cancelling_loses_no_completion_and_no_buffer() {
+    const COUNT: u64 = 100;
+    let mut rig = Rig::new();
+    let (mut a, _b) = rig.pair_with::<Rc>(QpConfig::default().send_depth(128), QpConfig::default());
+    let (pool, region) = (rig.pd.alloc_pool(COUNT as usize, 8).unwrap(), rig.exposed(8));
+    let source = pool.clone();
+    let poster = tokio::spawn(async move {
+        for tag in 0..COUNT {
+            a.post_write(tag, source.take().unwrap(), region.remote()).unwrap();
+            sleep(Duration::from_millis(tag % 8)).await;
+        }
+        (a, region)
+    });
+    let (mut tags, mut cancelled) = (Vec::new(), 0);
+    while tags.len() < COUNT as usize {
+        match timeout(Duration::from_millis(1), rig.cq.next()).await {
+            Ok(done) => tags.push(done.unwrap().tag()),
+            Err(_) => cancelled += 1,
+        }
+    }
+    assert_eq!((tags, pool.available()), ((0..COUNT).collect(), COUNT as usize));
+    assert!(cancelled > 0);
+    poster.await.unwrap();
+}
+
+#[tokio::test]
+async fn an_idle_future_is_not_polled_again_and_events_can_be_awaited() {
+    let mut rig = Rig::new();
+    let (spy, calls) = interpose::record();
+    timeout(2 * BRIEFLY, rig.cq.next()).await.unwrap_err();
+    assert!(calls.borrow().len() < 12, "{calls:?}");
+    drop(spy);
+
+    let (mut events, (qp, _peer)) = (rig.device.events().unwrap(), rig.pair());
+    let number = qp.qp_num();
+    let pause =
+        async { (sleep(BRIEFLY).await, qp.into_sqd_with(Attrs::new().drained_event(true))) };
+    let (event, _qp) = tokio::join!(timeout(PATIENCE, events.next()), pause);
+    assert_eq!(event.unwrap().unwrap(), Event::SendQueueDrained(number));
+}
+
+#[test]
+fn a_cq_moves_from_one_runtime_to_the_next() {
+    let mut rig = Rig::new();
+    for tag in 0..2 {
+        let mut qp = rig.init::<Rc>(QpConfig::default());
+        qp.post_recv(tag, ()).unwrap();
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+        let (done, _) = runtime.block_on(async {
+            tokio::join!(timeout(PATIENCE, rig.cq.next()), async {
+                (sleep(BRIEFLY).await, drop(qp))
+            })
+        });
+        assert_eq!(done.unwrap().unwrap().tag(), tag);
+    }
+}
+
+#[cfg(feature = "cm")]
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+async fn connections_can_be_awaited() {
+    let mut listener = cm::Listener::<Rc>::bind((local_ip(), 0).into()).unwrap();
+    let address = listener.local_addr();
+    let server = tokio::spawn(async move {
+        let incoming = listener.next().await?;
+        let mut rig = Rig::on(incoming.open_device()?, 64);
+        let mut qp = rig.init::<Rc>(QpConfig::default());
+        qp.post_recv(1, rig.pd.alloc(8)?)?;
+        let (_qp, mut connection) = incoming.accept(qp, b"", PATIENCE)?.await?;
+        Ok::<_, Error>((rig.cq.next().await?, connection.closed().await?))
+    });
+    let mut rig = Rig::new();
+    let route = cm::Route::<Rc>::resolve(address, PATIENCE).unwrap().await.unwrap();
+    let (mut qp, connection) =
+        route.connect(rig.init(QpConfig::default()), b"", PATIENCE).unwrap().await.unwrap();
+    qp.post_send(1, b"async").unwrap();
+    rig.cq.next().await.unwrap().result().unwrap();
+    connection.disconnect(qp).unwrap();
+    let (received, closed) = timeout(PATIENCE, server).await.unwrap().unwrap().unwrap();
+    assert_eq!((bytes(&received), closed), (&b"async"[..], cm::Closed::ByPeer));
+}
+
+#[cfg(feature = "cm")]
+#[tokio::test]
+async fn cancelling_a_connection_returns_its_buffers() {
+    let never_answers = cm::Listener::<Rc>::bind((local_ip(), 0).into()).unwrap();
+    let mut rig = Rig::new();
+    let mut qp = rig.init::<Rc>(QpConfig::default());
+    qp.post_recv(1, rig.buffer(b"kept")).unwrap();
+    let route =
+        cm::Route::<Rc>::resolve(never_answers.local_addr(), PATIENCE).unwrap().await.unwrap();
+    timeout(BRIEFLY, route.connect(qp, b"", PATIENCE).unwrap()).await.unwrap_err();
+    assert!(rig.next().into_buffer().is_some());
+}

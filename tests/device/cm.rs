@@ -1,0 +1,200 @@
+//! rdma_cm, with both ends in one thread.
+
+use std::cell::RefCell;
+use std::net::{Ipv4Addr, SocketAddr};
+use std::rc::Rc as Shared;
+
+use interpose::c::*;
+use qpair::cm::*;
+use qpair::*;
+
+use crate::support::*;
+use crate::waiting::is_readable;
+
+fn listen<T: Service>() -> Listener<T> {
+    Listener::bind((local_ip(), 0).into()).unwrap()
+}
+
+fn route<T: Service>(to: SocketAddr) -> Route<T> {
+    Route::resolve(to, PATIENCE).unwrap().wait().unwrap()
+}
+
+fn request(rig: &Rig, to: SocketAddr, data: &[u8]) -> Connecting {
+    route::<Rc>(to).connect(rig.init(QpConfig::default()), data, PATIENCE).unwrap()
+}
+
+#[test]
+fn each_side_goes_to_init_once_and_reads_and_writes_both_ways() {
+    let steps = Shared::new(RefCell::new(Vec::new()));
+    let log = steps.clone();
+    let _spy = interpose::on_modify(move |attr, mask, real| {
+        log.borrow_mut().push((attr.qp_state, mask & IBV_QP_ACCESS_FLAGS != 0));
+        real(attr, mask)
+    });
+    let mut listener = listen::<Rc>();
+    let mut rig = Rig::on(listener.open_device().unwrap(), 256);
+    let connecting = request(&rig, listener.local_addr(), b"hello");
+    let incoming = listener.wait(PATIENCE).unwrap();
+    assert!(incoming.private_data().starts_with(b"hello\0"));
+    let accepting = incoming
+        .accept(rig.init(QpConfig::default().responder_depth(2)), b"welcome", PATIENCE)
+        .unwrap();
+    let ((mut client, at_client), (mut server, mut at_server)) =
+        (connecting.wait().unwrap(), accepting.wait().unwrap());
+
+    let (init, rtr, rts) = ((IBV_QPS_INIT, true), (IBV_QPS_RTR, true), (IBV_QPS_RTS, false));
+    assert_eq!(*steps.borrow(), [init, init, rtr, rts, rtr, rts]);
+    assert!(at_client.private_data().starts_with(b"welcome\0"));
+    assert_eq!(
+        (at_client.peer_addr(), at_server.peer_addr()),
+        (listener.local_addr(), at_client.local_addr())
+    );
+    assert_eq!((client.info().initiator_depth, server.info().initiator_depth), (2, 16));
+
+    let region = rig.exposed(8);
+    for (qp, word) in [(&mut client, b"upstream"), (&mut server, b"and down")] {
+        qp.post_write(1, word, region.remote()).unwrap();
+        qp.post_read(2, rig.pd.alloc(8).unwrap(), region.remote()).unwrap();
+        assert_eq!(bytes(&rig.succeed::<2>()[1]), word);
+    }
+
+    assert_eq!(at_server.poll().unwrap(), None);
+    client.post_recv(3, ()).unwrap();
+    let _client = at_client.disconnect(client).unwrap();
+    assert_eq!(status(&rig.next()), Status::FlushRequested);
+    assert_eq!(at_server.wait_closed(PATIENCE).unwrap(), Closed::ByPeer);
+}
+
+#[test]
+fn an_event_loop_can_drive_every_part() {
+    fn drive<R, E: std::fmt::Debug>(mut pending: Pending<R, E>) -> R {
+        loop {
+            assert!(is_readable(&pending, pending.remaining()));
+            match pending.poll().unwrap() {
+                Progress::Done(result) => return result,
+                Progress::Waiting(again) => pending = again,
+            }
+        }
+    }
+    let mut rig = Rig::new();
+    let mut listener = Listener::<Rc>::bind((Ipv4Addr::UNSPECIFIED, 0).into()).unwrap();
+    assert!(listener.poll().unwrap().is_none() && listener.open_device().is_err());
+    let route = drive(
+        Route::<Rc>::resolve((local_ip(), listener.local_addr().port()).into(), PATIENCE).unwrap(),
+    );
+    assert_eq!(route.device_name(), rig.device.name());
+    let connecting = route.connect(rig.init(QpConfig::default()), b"", PATIENCE).unwrap();
+    assert!(is_readable(&listener, PATIENCE));
+    let accepting = listener
+        .poll()
+        .unwrap()
+        .unwrap()
+        .accept(rig.init(QpConfig::default()), b"", PATIENCE)
+        .unwrap();
+    let ((mut a, at_a), (mut b, mut at_b)) = (drive(connecting), drive(accepting));
+    rig.assert_delivers(&mut a, &mut b);
+    drop(at_a);
+    assert!(is_readable(&at_b, PATIENCE));
+    assert_eq!(at_b.poll().unwrap(), Some(Closed::ByPeer));
+}
+
+#[test]
+fn nobody_listening_and_a_rejection_hand_the_queue_pair_back() {
+    let rig = Rig::new();
+    let failed = request(&rig, (local_ip(), 19_999).into(), b"").wait().unwrap_err();
+    assert_eq!(failed.kind(), ErrorKind::NobodyListening);
+    let AnyQp::Init(qp) = failed.into_qp() else { panic!("it is still in INIT") };
+
+    let mut listener = listen::<Rc>();
+    let connecting = route::<Rc>(listener.local_addr()).connect(qp, b"", PATIENCE).unwrap();
+    listener.wait(PATIENCE).unwrap().reject(b"too busy").unwrap();
+    let failed = connecting.wait().unwrap_err();
+    assert_eq!((failed.kind(), failed.state()), (ErrorKind::Rejected, QpState::Init));
+    assert!(failed.error().rejection_data().unwrap().starts_with(b"too busy\0"));
+    assert_mentions(&failed, &["\"too busy\""]);
+}
+
+#[test]
+fn a_peer_that_vanishes_half_way_is_named() {
+    let (rig, mut listener) = (Rig::new(), listen::<Rc>());
+    for accept_first in [false, true] {
+        let mut connecting = Some(request(&rig, listener.local_addr(), b""));
+        let incoming = listener.wait(PATIENCE).unwrap();
+        if !accept_first {
+            drop(connecting.take());
+            std::thread::sleep(BRIEFLY);
+        }
+        let accepting = incoming.accept(rig.init(QpConfig::default()), b"", PATIENCE);
+        drop(connecting);
+        assert_eq!(accepting.and_then(Pending::wait).unwrap_err().kind(), ErrorKind::PeerVanished);
+    }
+}
+
+#[test]
+fn deadlines_and_bad_arguments() {
+    let (rig, mut listener) = (Rig::new(), listen::<Rc>());
+    let (address, qp) = (listener.local_addr(), || rig.init::<Rc>(QpConfig::default()));
+    assert_eq!(listener.wait(BRIEFLY).unwrap_err().kind(), ErrorKind::TimedOut);
+    let unanswered = route::<Rc>(address).connect(qp(), b"", BRIEFLY).unwrap().wait().unwrap_err();
+    assert_eq!((unanswered.kind(), unanswered.state()), (ErrorKind::TimedOut, QpState::Init));
+    assert_mentions(
+        &route::<Rc>(address).connect(qp(), &[1; 57], PATIENCE).unwrap_err(),
+        &["56", "57"],
+    );
+    assert_eq!(Listener::<Rc>::bind(address).unwrap_err().kind(), ErrorKind::AddressInUse);
+}
+
+#[test]
+fn a_datagram_server_is_found_by_address() {
+    let (mut rig, mut listener) = (Rig::new(), listen::<Ud>());
+    let (mut client, mut server) =
+        (rig.datagram(QpConfig::default()), rig.datagram(QpConfig::default()));
+    let lookup = |to| route::<Ud>(to).lookup(b"who", PATIENCE).unwrap();
+    assert_eq!(
+        lookup((local_ip(), 19_999).into()).wait().unwrap_err().kind(),
+        ErrorKind::NobodyListening
+    );
+    let refused = lookup(listener.local_addr());
+    listener.wait(PATIENCE).unwrap().reject(b"no").unwrap();
+    assert!(refused.wait().unwrap_err().rejection_data().unwrap().starts_with(b"no\0"));
+
+    let pending = lookup(listener.local_addr());
+    listener.wait(PATIENCE).unwrap().accept(&server, b"me").unwrap();
+    let peer = pending.wait().unwrap();
+    assert!(peer.private_data().starts_with(b"me\0"));
+    server.post_recv(1, rig.pd.alloc(8).unwrap()).unwrap();
+    client.post_send_to(2, b"found", &peer.address_handle(&client).unwrap()).unwrap();
+    assert_eq!(bytes(&rig.succeed::<2>()[0]), b"found");
+}
+
+#[test]
+fn members_of_a_group_get_its_datagrams_until_they_detach() {
+    let mut rig = Rig::new();
+    assert!(join(local_ip(), local_ip(), PATIENCE).is_err());
+    let member = join([239, 1, 2, 3].into(), local_ip(), PATIENCE).unwrap().wait().unwrap();
+    let [mut sender, mut stays, mut leaves] = [(); 3].map(|()| rig.datagram(QpConfig::default()));
+    let to = member.address_handle(&sender).unwrap();
+    for (tag, qp) in [(1, &mut stays), (2, &mut leaves)] {
+        member.attach(qp).unwrap();
+        (0..2).for_each(|_| qp.post_recv(tag, rig.pd.alloc(8).unwrap()).unwrap());
+    }
+    sender.post_send_to(3, b"to all", &to).unwrap();
+    let [first, second, _] = rig.succeed();
+    assert_eq!(
+        [&first, &second].map(|done| (done.tag(), bytes(done))),
+        [(1, &b"to all"[..]), (2, b"to all")]
+    );
+    assert_eq!(first.sender().unwrap().qp_num(), sender.qp_num());
+
+    member.detach(&mut leaves).unwrap();
+    sender
+        .post_send_to(
+            3,
+            b"to one",
+            &sender.multicast_handle("239.1.2.3".parse().unwrap(), 0).unwrap(),
+        )
+        .unwrap();
+    assert_eq!(rig.succeed::<2>().map(|done| done.tag()), [1, 3]);
+    rig.assert_quiet();
+    member.leave().unwrap();
+}

@@ -1,0 +1,97 @@
+//! UD.
+
+use qpair::*;
+
+use crate::support::*;
+
+fn config() -> QpConfig {
+    QpConfig::default()
+}
+
+#[test]
+fn the_routing_header_is_hidden_and_gives_the_way_back() {
+    let mut rig = Rig::new();
+    let (mut client, mut server) = (rig.datagram(config()), rig.datagram(config()));
+    server.post_recv(1, rig.pd.alloc(4096).unwrap()).unwrap();
+    let to = client.address_handle(&server.endpoint()).unwrap();
+    client.post(2, Request::send_to_with_imm(rig.buffer(&pattern(4096)), &to, 5)).unwrap();
+    drop(to);
+
+    let [request, sent] = rig.succeed();
+    assert_eq!(bytes(&request), pattern(4096));
+    assert_eq!(
+        (request.result().unwrap().byte_len(), request.result().unwrap().imm()),
+        (4096, Some(5))
+    );
+    let sender = request.sender().unwrap();
+    assert_eq!(
+        (sender.qp_num(), sender.gid(), sent.sender()),
+        (client.qp_num(), Some(client.endpoint().gid()), None)
+    );
+
+    client.post_recv(3, rig.pd.alloc(4).unwrap()).unwrap();
+    server.post_send_to(4, b"pong", &server.reply_handle(&sender).unwrap()).unwrap();
+    assert_eq!(bytes(&rig.succeed::<2>()[0]), b"pong");
+}
+
+#[test]
+fn each_receive_names_its_own_sender() {
+    let mut rig = Rig::new();
+    let mut server = rig.datagram(config().recv_depth(3));
+    let mut clients = [(); 3].map(|()| rig.datagram(config()));
+    for _lap in 0..3 {
+        for client in &mut clients {
+            server.post_recv(0, rig.pd.alloc(4).unwrap()).unwrap();
+            let to = client.address_handle(&server.endpoint()).unwrap();
+            client.post_send_to(1, &client.qp_num().to_ne_bytes(), &to).unwrap();
+        }
+        for done in &rig.succeed::<6>()[..3] {
+            assert_eq!(bytes(done), done.sender().unwrap().qp_num().to_ne_bytes());
+        }
+    }
+}
+
+#[test]
+fn datagrams_carry_the_peers_qkey() {
+    let mut rig = Rig::new();
+    let (mut client, mut server) = (rig.datagram(config()), rig.datagram(config()));
+    let stale = client.address_handle(&server.endpoint()).unwrap();
+    let key = QKey::new(0x2222).unwrap();
+    server.reconfigure(Attrs::new().qkey(key)).unwrap();
+    assert_eq!(server.endpoint().qkey(), key);
+
+    server.post_recv(1, rig.pd.alloc(8).unwrap()).unwrap();
+    client.post_send_to(2, b"dropped", &stale).unwrap();
+    client.post_send_to(3, b"taken", &stale.to_qp(server.qp_num(), key).unwrap()).unwrap();
+    assert_eq!(bytes(&rig.succeed::<3>()[0]), b"taken");
+}
+
+#[test]
+fn a_send_keeps_its_address_handle() {
+    let mut rig = Rig::new();
+    let mut qp = rig.datagram(config());
+    let (_spy, calls) = interpose::record();
+    qp.post_send_to(1, b"x", &qp.address_handle(&qp.endpoint()).unwrap()).unwrap();
+    assert!(!calls.borrow().contains(&"ibv_destroy_ah"));
+    rig.succeed::<1>();
+    assert!(calls.borrow().contains(&"ibv_destroy_ah"));
+}
+
+#[test]
+fn a_queue_pair_leaves_its_groups_before_it_is_destroyed() {
+    let rig = Rig::new();
+    let mut qp = rig.datagram(config());
+    let group: Gid = "239.7.7.7".parse().unwrap();
+    assert_mentions(
+        &qp.attach_multicast(qp.endpoint().gid(), 0).unwrap_err(),
+        &["no multicast GID"],
+    );
+    assert_mentions(&qp.detach_multicast(group, 0).unwrap_err(), &["not attached"]);
+    qp.attach_multicast(group, 0).unwrap();
+    qp.detach_multicast(group, 0).unwrap();
+    qp.attach_multicast(group, 0).unwrap();
+
+    let (_spy, calls) = interpose::record();
+    drop(qp);
+    assert_eq!(calls.borrow()[..2], ["ibv_detach_mcast", "ibv_destroy_qp"]);
+}

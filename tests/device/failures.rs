@@ -1,0 +1,166 @@
+//! Every request gets one result, whatever goes wrong.
+
+use interpose::Posting;
+use qpair::*;
+
+use crate::support::*;
+
+fn wrong_key() -> RemoteSlice {
+    RemoteSlice::new(4096, 64, 0xbad00, Access::all()).unwrap()
+}
+
+fn outcome(done: &Completion) -> (u64, RequestKind, Option<Status>) {
+    (done.tag(), done.kind(), done.result().err().map(|error| error.status()))
+}
+
+#[test]
+fn the_first_error_stands_between_the_done_and_the_flushed() {
+    use RequestKind::{Read, Recv, Write};
+    let mut rig = Rig::new();
+    let (mut a, _b) = rig.pair();
+    let (region, buffer) = (rig.exposed(64), |tag: u8| rig.buffer(&[tag]));
+    a.post_recv(5, buffer(5)).unwrap();
+    let mut batch = a.send_batch();
+    batch.push(0, Request::write(buffer(0), region.remote())).unwrap();
+    batch.push(1, Request::write(buffer(1), region.remote())).unwrap();
+    batch.push(2, Request::write(buffer(2), wrong_key())).unwrap();
+    batch.push(3, Request::read(buffer(3), region.remote())).unwrap();
+    batch.push(4, Request::write(buffer(4), region.remote())).unwrap();
+    batch.submit().unwrap();
+    while a.query_state().unwrap() != QpState::Errored {}
+    // Asking for ERR now must not relabel the flushes.
+    a.into_error().unwrap().drain(&mut rig.cq, PATIENCE).unwrap();
+
+    let all = rig.take::<6>();
+    let flushed = Some(Status::Flushed);
+    let expected = [
+        (0, Write, None),
+        (1, Write, None),
+        (2, Write, Some(Status::RemoteAccess)),
+        (3, Read, flushed),
+        (4, Write, flushed),
+        (5, Recv, flushed),
+    ];
+    assert_eq!(all.each_ref().map(outcome), expected);
+    assert_eq!(all.each_ref().map(bytes), [&[0][..], &[1], &[2], &[3], &[4], &[]]);
+    assert_mentions(&all[2].result().unwrap_err(), &["write 2", "remote access error", "Check"]);
+    rig.assert_quiet();
+}
+
+#[test]
+fn a_flush_that_the_user_asked_for_says_so() {
+    let mut rig = Rig::new();
+    let (mut a, _deaf) = rig.pair();
+    a.post_recv(0, rig.buffer(b"r")).unwrap();
+    a.post(1, Request::send(b"unsignaled").unsignaled()).unwrap();
+    a.post_send(2, rig.buffer(b"s")).unwrap();
+    let mut a = a.into_error().unwrap();
+    a.drain(&mut rig.cq, PATIENCE).unwrap();
+    assert_eq!((a.pending_sends(), a.pending_receives()), (0, 0));
+    assert_eq!(rig.take::<3>().each_ref().map(status), [Status::FlushRequested; 3]);
+}
+
+#[test]
+fn an_unsignaled_tail_that_had_finished_is_done_and_not_flushed() {
+    let mut rig = Rig::new();
+    let (mut a, mut b) = rig.pair();
+    for tag in 0..3 {
+        b.post_recv(tag, ()).unwrap();
+        a.post(10 + tag, Request::send(()).unsignaled()).unwrap();
+    }
+    rig.succeed::<3>();
+    rig.assert_quiet();
+    a.into_error().unwrap().drain(&mut rig.cq, PATIENCE).unwrap();
+    assert_eq!(rig.succeed::<3>().map(|done| done.tag()), [10, 11, 12]);
+    rig.assert_quiet();
+}
+
+#[test]
+fn reset_and_drop_give_back_what_they_discard_after_what_had_completed() {
+    for reset in [true, false] {
+        let mut rig = Rig::new();
+        let (mut a, mut b) = rig.pair();
+        (0..3).for_each(|tag| b.post_recv(tag, rig.pd.alloc(8).unwrap()).unwrap());
+        a.post_send(9, b"arrived").unwrap();
+        std::thread::sleep(2 * BRIEFLY);
+        let _kept = reset.then(|| b.into_reset().unwrap());
+
+        let [arrived, second, third, _] = rig.take();
+        assert_eq!((arrived.result().is_ok(), bytes(&arrived)), (true, &b"arrived"[..]));
+        assert!(
+            [second, third]
+                .iter()
+                .all(|done| status(done) == Status::Discarded && done.buffer().is_some())
+        );
+        rig.assert_quiet();
+    }
+}
+
+#[test]
+fn draining_has_a_deadline_and_reset_still_returns_the_buffers() {
+    let mut rig = Rig::new();
+    let mut qp = rig.init::<Rc>(QpConfig::default());
+    qp.post_recv(1, rig.buffer(b"kept")).unwrap();
+    let _never_flushes = interpose::on_poll(Vec::clear);
+    let mut qp = qp.into_error().unwrap();
+    let error = qp.drain(&mut rig.cq, BRIEFLY).unwrap_err();
+    assert_eq!(error.kind(), ErrorKind::TimedOut);
+    assert_mentions(&error, &["1 receives", "into_reset"]);
+    qp.into_reset().unwrap();
+    assert!(rig.next().into_buffer().is_some());
+}
+
+#[test]
+fn common_failures_have_their_own_status() {
+    let mut rig = Rig::new();
+    let impatient = |rig: &Rig, rnr_retry| {
+        let (a, b) = (rig.init::<Rc>(QpConfig::default()), rig.init::<Rc>(QpConfig::default()));
+        let (at_a, at_b) = (a.endpoint(), b.endpoint());
+        let attrs = Attrs::new()
+            .rnr_retry(RnrRetry::new(rnr_retry).unwrap())
+            .retry_count(RetryCount::new(1).unwrap());
+        (a.into_rtr(&at_b).unwrap().into_rts_with(attrs).unwrap(), ready(b, &at_a))
+    };
+    let (mut a, _no_receive) = impatient(&rig, 0);
+    a.post_send(1, b"x").unwrap();
+    assert_eq!(status(&rig.next()), Status::RnrRetryExceeded);
+
+    let (mut a, gone) = impatient(&rig, 7);
+    drop(gone);
+    a.post_send(1, b"x").unwrap();
+    assert_eq!(status(&rig.next()), Status::RetryExceeded);
+
+    let (mut a, mut short) = rig.pair();
+    short.post_recv(1, rig.pd.alloc(2).unwrap()).unwrap();
+    a.post_send(2, b"too long").unwrap();
+    for done in rig.take::<2>() {
+        assert_mentions(&status(&done).hint(), &["receive"]);
+    }
+}
+
+#[test]
+fn a_post_that_fails_without_naming_a_request_keeps_it_in_the_queue() {
+    let mut rig = Rig::new();
+    let (mut a, _deaf) = rig.pair();
+    let pool = rig.pd.alloc_pool(1, 8).unwrap();
+    let doorbell = interpose::on_post_send(|_| Posting::TakeAndFail(libc::EIO));
+    a.post_send(1, pool.take().unwrap()).unwrap();
+    drop(doorbell);
+    assert_eq!((pool.available(), a.pending_sends()), (0, 1));
+    assert_eq!(*a.post_send(2, b"x").unwrap_err().reason(), PostError::Broken(libc::EIO));
+
+    let (mut a, mut b) =
+        connect(a.into_reset().unwrap().into_init().unwrap(), rig.init(QpConfig::default()));
+    assert!(status(&rig.next()).is_flush());
+    assert_eq!(pool.available(), 1);
+    rig.assert_delivers(&mut a, &mut b);
+}
+
+#[test]
+fn a_cq_that_cannot_be_polled_still_returns_a_dropped_qps_buffers() {
+    let mut rig = Rig::new();
+    rig.init::<Rc>(QpConfig::default()).post_recv(1, rig.buffer(b"kept")).unwrap();
+    let _dead = interpose::fail("ibv_poll_cq", libc::EIO);
+    assert!(rig.cq.poll().is_err());
+    assert_eq!(status(&rig.cq.poll().unwrap().unwrap()), Status::Discarded);
+}

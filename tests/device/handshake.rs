@@ -1,0 +1,117 @@
+//! Connecting over a stream.
+
+use std::io::{Read, Write};
+use std::net::{Shutdown, TcpListener, TcpStream};
+use std::os::unix::net::UnixStream;
+use std::thread;
+use std::time::Instant;
+
+use qpair::*;
+
+use crate::support::*;
+
+fn streams() -> (UnixStream, UnixStream) {
+    let (a, b) = UnixStream::pair().unwrap();
+    [&a, &b].iter().for_each(|stream| stream.set_read_timeout(Some(PATIENCE)).unwrap());
+    (a, b)
+}
+
+#[test]
+fn both_sides_can_send_at_once_and_the_stream_goes_on() {
+    let mut rig = Rig::new();
+    let (a, b) = (rig.init::<Rc>(QpConfig::default()), rig.init::<Rc>(QpConfig::default()));
+    let (mut left, mut right) = streams();
+    let other = thread::spawn(move || {
+        let attrs = (Attrs::new().path_mtu(Mtu::B256), Attrs::new().sq_psn(Psn::new(5).unwrap()));
+        let b = b.connect_with(&mut right, attrs.0, attrs.1).unwrap();
+        right.write_all(b"after").unwrap();
+        b
+    });
+    let (mut a, mut b) = (a.connect(&mut left).unwrap(), other.join().unwrap());
+    assert_eq!(a.info().mtu, Mtu::B256);
+    rig.assert_delivers(&mut a, &mut b);
+    rig.assert_delivers(&mut b, &mut a);
+    assert_eq!(std::io::read_to_string(left).unwrap(), "after");
+}
+
+#[test]
+fn datagram_queue_pairs_shake_hands_too() {
+    let mut rig = Rig::new();
+    let (a, mut b) = (rig.init::<Ud>(QpConfig::default()), rig.init::<Ud>(QpConfig::default()));
+    b.post_recv(1, rig.pd.alloc(8).unwrap()).unwrap();
+    let (left, right) = streams();
+    let other = thread::spawn(move || b.connect(right).unwrap());
+    let (mut a, to) = a.connect(left).unwrap();
+    a.post_send_to(2, b"hello", &to).unwrap();
+    assert_eq!(bytes(&rig.succeed::<2>()[0]), b"hello");
+    other.join().unwrap();
+}
+
+#[test]
+fn when_one_side_refuses_the_other_learns_why_and_both_can_try_again() {
+    let mut rig = Rig::new();
+    let (a, b) = (rig.init::<Rc>(QpConfig::default()), rig.init::<Rc>(QpConfig::default()));
+    let (left, right) = streams();
+    let other = thread::spawn(move || {
+        let fault = interpose::fail("ibv_modify_qp", libc::ENETUNREACH);
+        let failed = b.connect(&right).unwrap_err();
+        drop(fault);
+        assert_eq!(failed.kind(), ErrorKind::NoRoute);
+        let AnyQp::Init(b) = failed.into_qp() else { panic!("it is still in INIT") };
+        b.connect(&right).unwrap()
+    });
+    let failed = a.connect(&left).unwrap_err();
+    assert_eq!((failed.cause(), failed.kind()), (Cause::Connection, ErrorKind::Rejected));
+    assert_mentions(&failed, &["the peer refused", "ENETUNREACH"]);
+    let mut a = failed.into_qp().into_reset().unwrap().into_init().unwrap().connect(&left).unwrap();
+    rig.assert_delivers(&mut a, &mut other.join().unwrap());
+}
+
+#[test]
+fn bad_bytes_get_a_quick_clear_error() {
+    let rig = Rig::new();
+    let mut newer = rig.init::<Rc>(QpConfig::default()).endpoint().to_bytes();
+    newer[4] = 2;
+    for (sent, close, kind, words) in [
+        (b"G".to_vec(), false, ErrorKind::Malformed, "another protocol"),
+        (b"qphs\x02".to_vec(), false, ErrorKind::NewerVersion, "version 2"),
+        (b"qphs\x01\x01\xff\xff".to_vec(), false, ErrorKind::Malformed, "over the limit"),
+        (b"qphs\x01\x02".to_vec(), false, ErrorKind::Malformed, "in place of"),
+        (b"qphs\x01\x01\x00\x3cqpep".to_vec(), true, ErrorKind::PeerVanished, "truncated"),
+        (
+            b"qphs\x01\x01\x00\x05qpep\x01qphs\x01\x02\0\0".to_vec(),
+            false,
+            ErrorKind::Malformed,
+            "truncated",
+        ),
+        (
+            [b"qphs\x01\x01\x00\x3c", &newer[..], b"qphs\x01\x02\0\0"].concat(),
+            false,
+            ErrorKind::NewerVersion,
+            "Upgrade",
+        ),
+    ] {
+        let ((ours, mut theirs), start) = (streams(), Instant::now());
+        theirs.write_all(&sent).unwrap();
+        if close {
+            theirs.shutdown(Shutdown::Write).unwrap();
+        }
+        let failed = rig.init::<Rc>(QpConfig::default()).connect(&ours).unwrap_err();
+        assert_eq!((failed.kind(), failed.state()), (kind, QpState::Init), "{failed}");
+        assert!(start.elapsed() < PATIENCE / 2);
+        assert_mentions(&failed, &[words]);
+
+        let mut heard = [0; 2048];
+        let len = theirs.read(&mut heard).unwrap();
+        assert_mentions(&heard[..len].escape_ascii(), &[words]);
+    }
+}
+
+#[test]
+fn a_silent_tcp_peer_meets_the_deadline() {
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let stream = TcpStream::connect(listener.local_addr().unwrap()).unwrap();
+    let failed =
+        Rig::new().init::<Rc>(QpConfig::default()).connect_tcp(&stream, BRIEFLY).unwrap_err();
+    assert_eq!((failed.kind(), stream.read_timeout().unwrap()), (ErrorKind::TimedOut, None));
+}

@@ -1,0 +1,94 @@
+//! Raw queue pairs, beside managed ones.
+
+use std::cell::Cell;
+use std::rc::Rc as Shared;
+
+use qpair::ffi::*;
+use qpair::*;
+
+use crate::support::*;
+
+fn raw_loopback(rig: &Rig) -> Qp<Rts, Rc, Raw> {
+    let qp = rig.pd.create_raw_qp::<Rc>(&rig.cq, QpConfig::default()).unwrap().into_init().unwrap();
+    let itself = qp.endpoint();
+    ready(qp, &itself)
+}
+
+fn post_empty_write(qp: &mut Qp<Rts, Rc, Raw>, wr_id: u64) {
+    let mut wr = ibv_send_wr {
+        wr_id,
+        opcode: IBV_WR_RDMA_WRITE,
+        send_flags: IBV_SEND_SIGNALED,
+        ..Default::default()
+    };
+    // SAFETY: the request names no memory, and the queue has room.
+    unsafe { qp.post_send_raw(&mut wr) }.unwrap();
+}
+
+fn poll_raw(cq: &mut Cq, count: usize) -> Vec<ibv_wc> {
+    let (mut all, start) = (Vec::new(), std::time::Instant::now());
+    while all.len() < count {
+        all.extend_from_slice(cq.poll_raw().unwrap());
+        assert!(start.elapsed() < PATIENCE);
+    }
+    all
+}
+
+#[test]
+fn raw_requests_and_completions_pass_as_they_are() {
+    let mut rig = Rig::new();
+    let (mut qp, region) = (raw_loopback(&rig), rig.exposed(16));
+    region.write(0, b"raw").unwrap();
+    let [mut from, mut to] =
+        [0..3, 8..16].map(|range| region.slice(range).unwrap().to_sge().unwrap());
+    let mut receive =
+        ibv_recv_wr { wr_id: u64::MAX, sg_list: &mut to, num_sge: 1, ..Default::default() };
+    let mut send =
+        ibv_send_wr { sg_list: &mut from, num_sge: 1, opcode: IBV_WR_SEND, ..Default::default() };
+    // SAFETY: the region outlives both requests.
+    unsafe {
+        qp.post_recv_raw(&mut receive).unwrap();
+        qp.post_send_raw(&mut send).unwrap();
+    }
+    let wc = poll_raw(&mut rig.cq, 1)[0];
+    assert_eq!((wc.wr_id, wc.status, wc.byte_len), (u64::MAX, IBV_WC_SUCCESS, 3));
+    assert_eq!(region.to_vec()[8..11], *b"raw");
+}
+
+#[test]
+fn a_raw_wr_id_cannot_pass_for_a_managed_request() {
+    let mut rig = Rig::new();
+    let ((mut a, mut b), mut raw) = (rig.pair(), raw_loopback(&rig));
+    let id = Shared::new(Cell::new(0));
+    let seen = id.clone();
+    let spy = interpose::on_post_recv(move |list| {
+        seen.set(list[0].wr_id);
+        interpose::Posting::Take
+    });
+    b.post_recv(1, rig.pd.alloc(8).unwrap()).unwrap();
+    drop(spy);
+
+    post_empty_write(&mut raw, id.get());
+    let forged = rig.next();
+    assert_eq!(
+        (forged.kind(), forged.tag(), b.pending_receives()),
+        (RequestKind::Raw, id.get(), 1)
+    );
+
+    // Polling for raw completions keeps the others for `poll`.
+    a.post_send(2, b"real").unwrap();
+    std::thread::sleep(BRIEFLY);
+    post_empty_write(&mut raw, id.get());
+    assert_eq!(poll_raw(&mut rig.cq, 1)[0].qp_num, raw.qp_num());
+    assert_eq!(bytes(&rig.succeed::<2>()[0]), b"real");
+}
+
+#[test]
+fn a_raw_queue_pair_cannot_use_an_srq() {
+    let rig = Rig::new();
+    let srq = rig.pd.create_srq::<Rc>(SrqConfig::new(1)).unwrap();
+    assert_mentions(
+        &rig.pd.create_raw_qp::<Rc>(&rig.cq, QpConfig::default().srq(&srq)).unwrap_err(),
+        &["SRQ"],
+    );
+}

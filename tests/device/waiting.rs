@@ -1,0 +1,144 @@
+//! Sleeping on completions and events.
+
+use std::os::fd::{AsFd, AsRawFd};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use qpair::*;
+
+use crate::support::*;
+
+pub fn is_readable(source: &impl AsFd, timeout: Duration) -> bool {
+    let mut fd = libc::pollfd { fd: source.as_fd().as_raw_fd(), events: libc::POLLIN, revents: 0 };
+    // SAFETY: there is one entry.
+    unsafe { libc::poll(&mut fd, 1, timeout.as_millis() as i32) == 1 }
+}
+
+fn on_channel(rig: &Rig, channel: &CompletionChannel) -> Rig {
+    let cq = rig.device.create_cq_with(CqConfig::new(128).channel(channel)).unwrap();
+    Rig { device: rig.device.clone(), pd: rig.pd.clone(), cq }
+}
+
+#[test]
+fn an_idle_waiter_sleeps_and_a_spinning_one_does_not() {
+    let device = Device::open_default().unwrap();
+    let polls_with = |spin| {
+        let mut cq = device.create_cq_with(CqConfig::new(1).spin(spin)).unwrap();
+        let ((_spy, calls), start) = (interpose::record(), Instant::now());
+        assert_eq!(cq.wait(Duration::from_millis(500)).unwrap_err().kind(), ErrorKind::TimedOut);
+        assert!(start.elapsed() >= Duration::from_millis(500));
+        calls.take().iter().filter(|call| **call == "ibv_poll_cq").count()
+    };
+    assert!(polls_with(Duration::ZERO) <= 4);
+    assert!(polls_with(Duration::MAX) > 50);
+}
+
+#[test]
+fn a_completion_just_before_arming_is_not_slept_through() {
+    let mut rig = Rig::new();
+    let (mut a, _b) = rig.pair();
+    let region = rig.exposed(8);
+    let _race = interpose::on_call(move |name| {
+        if name == "ibv_req_notify_cq" {
+            a.post_write(1, b"x", region.remote()).unwrap();
+            thread::sleep(BRIEFLY);
+        }
+        None
+    });
+    let start = Instant::now();
+    rig.succeed::<1>();
+    assert!(start.elapsed() < PATIENCE / 2);
+}
+
+#[test]
+fn threads_that_share_a_channel_lose_no_wake_up() {
+    let rig = Rig::new();
+    let channel = rig.device.create_channel().unwrap();
+    let (left, right) = (on_channel(&rig, &channel), on_channel(&rig, &channel));
+    let (a, b) = connect(left.init::<Rc>(QpConfig::default()), right.init(QpConfig::default()));
+    let play = |mut side: Rig, mut qp: Qp<Rts>| {
+        for _ in 0..300 {
+            let start = Instant::now();
+            qp.post_recv(0, ()).unwrap();
+            qp.post_send(1, ()).unwrap();
+            side.succeed::<2>();
+            assert!(start.elapsed() < PATIENCE / 2, "only the deadline woke it");
+        }
+        qp
+    };
+    let other = thread::spawn(move || play(left, a));
+    let _kept = play(right, b);
+    other.join().unwrap();
+}
+
+#[test]
+fn a_channel_names_the_cq_that_has_something() {
+    let rig = Rig::new();
+    let channel = rig.device.create_channel().unwrap();
+    let mut sides = [on_channel(&rig, &channel), on_channel(&rig, &channel)];
+    let region = rig.exposed(8);
+    for index in [1, 0, 1] {
+        let (mut a, _b) = sides[index].pair();
+        sides.iter_mut().for_each(|side| side.cq.arm().unwrap());
+        assert!(!is_readable(&channel, BRIEFLY));
+        a.post_write(1, b"x", region.remote()).unwrap();
+        assert!(is_readable(&channel, PATIENCE));
+        assert_eq!(
+            (channel.poll().unwrap(), channel.poll().unwrap()),
+            (Some(sides[index].cq.id()), None)
+        );
+        assert!(sides[index].cq.poll().unwrap().is_some());
+    }
+}
+
+#[test]
+fn only_a_solicited_message_wakes_who_asks_for_those() {
+    let mut rig = Rig::new();
+    let channel = rig.device.create_channel().unwrap();
+    let mut server = on_channel(&rig, &channel);
+    let (mut a, mut b) =
+        connect(rig.init::<Rc>(QpConfig::default()), server.init(QpConfig::default()));
+    (0..2).for_each(|tag| b.post_recv(tag, ()).unwrap());
+    server.cq.arm_solicited().unwrap();
+    a.post_send(0, ()).unwrap();
+    rig.succeed::<1>();
+    assert_eq!(channel.wait(BRIEFLY).unwrap_err().kind(), ErrorKind::TimedOut);
+    a.post(1, Request::send(()).solicited()).unwrap();
+    assert_eq!(channel.wait(PATIENCE).unwrap(), server.cq.id());
+}
+
+#[test]
+fn dropping_a_queue_pair_wakes_its_poller() {
+    let mut rig = Rig::new();
+    let mut qp = rig.init::<Rc>(QpConfig::default());
+    qp.post_recv(1, ()).unwrap();
+    let start = Instant::now();
+    thread::spawn(move || (thread::sleep(BRIEFLY), drop(qp)));
+    assert_eq!(rig.cq.wait(Duration::MAX).unwrap().tag(), 1);
+    assert!(start.elapsed() < PATIENCE / 2);
+}
+
+#[test]
+fn teardown_does_not_wait_for_unread_events_and_read_ones_outlive_their_subject() {
+    let mut rig = Rig::new();
+    let mut events = rig.device.events().unwrap();
+    let drained = |rig: &Rig| {
+        let mut qp = rig.pair().0.into_sqd_with(Attrs::new().drained_event(true)).unwrap();
+        qp.wait_drained(PATIENCE).unwrap();
+        qp
+    };
+    let qp = drained(&rig);
+    assert!(is_readable(&events, PATIENCE));
+    let (event, number) = (events.wait(PATIENCE).unwrap(), qp.qp_num());
+    drop(qp);
+    assert_eq!(event, Event::SendQueueDrained(number));
+
+    rig.cq.arm().unwrap();
+    let mut qp = drained(&rig);
+    qp.post_recv(1, ()).unwrap();
+    let qp = qp.into_error().unwrap();
+    thread::sleep(BRIEFLY);
+    let (_spy, calls) = interpose::record();
+    drop((qp, rig, events));
+    assert_eq!(calls.borrow().last(), Some(&"ibv_close_device"));
+}

@@ -1,0 +1,96 @@
+//! Lending a range, and taking it back.
+
+use qpair::*;
+
+use crate::ownership::{is_freed, watched};
+use crate::support::*;
+
+fn window_of(done: Completion) -> Window {
+    let Memory::Window(window) = done.into_memory() else { panic!("a window was posted") };
+    window
+}
+
+fn lend(rig: &mut Rig, qp: &mut Qp<Rts>, window: Window, range: Region<Exposed>) -> Window {
+    qp.post(1, Request::bind(window, range, Access::WRITE)).unwrap();
+    let [done] = rig.succeed();
+    assert_eq!(done.kind(), RequestKind::Bind);
+    window_of(done)
+}
+
+#[test]
+fn a_loan_ends_with_either_invalidation_and_can_be_repeated() {
+    let mut rig = Rig::new();
+    let (mut server, mut client) = rig.pair();
+    let store = rig.pd.expose(Allocation::new(64).unwrap(), Access::NONE).unwrap();
+    let window = server.alloc_window().unwrap();
+    assert_eq!(window.remote(), None);
+
+    let mut window = lend(&mut rig, &mut server, window, store.slice(8..16).unwrap());
+    let first = window.remote().unwrap();
+    server.post_recv(1, ()).unwrap();
+    client.post_write(2, b"one", first).unwrap();
+    client.post(3, Request::send_with_invalidate((), first)).unwrap();
+    let [receive, other, _] = rig.succeed();
+    assert!(window.take_back(&other).is_none());
+    assert_eq!(window.take_back(&receive).unwrap().to_vec()[..3], *b"one");
+
+    let window = lend(&mut rig, &mut server, window, store.slice(32..40).unwrap());
+    let second = window.remote().unwrap();
+    assert_ne!(first.key(), second.key());
+    client.post_write(1, b"two", second).unwrap();
+    rig.succeed::<1>();
+    server.post(1, Request::invalidate(window)).unwrap();
+    let [done] = rig.succeed();
+    let _unbound = window_of(done);
+
+    client.post_write(1, b"late", second).unwrap();
+    assert_eq!(status(&rig.next()), Status::RemoteAccess);
+    assert_eq!(&store.deregister().unwrap()[32..36], b"two\0");
+}
+
+#[test]
+fn misuse_is_refused_with_the_window() {
+    let mut rig = Rig::new();
+    let (mut a, mut b) = rig.pair();
+    let (store, window) = (rig.exposed(64), a.alloc_window().unwrap());
+    let refusal = |qp: &mut Qp<Rts>, request, reason| {
+        let refused: Refused<Window> = qp.post::<Window>(0, request).unwrap_err();
+        assert_eq!(*refused.reason(), reason);
+        refused.into_inner()
+    };
+    let bind = |window, range| Request::bind(window, range, Access::READ);
+    let window = refusal(&mut a, Request::invalidate(window), PostError::WindowNotBound);
+    let window = refusal(&mut b, bind(window, store.clone()), PostError::ForeignWindow);
+    let window = refusal(&mut a, bind(window, store.slice(..0).unwrap()), PostError::EmptyWindow);
+    let window = refusal(&mut a, bind(window, Rig::new().exposed(8)), PostError::ForeignPd);
+    let window = lend(&mut rig, &mut a, window, store.clone());
+    let window = refusal(&mut a, bind(window, store.clone()), PostError::WindowBound);
+    assert_eq!(*a.post_send(0, Memory::Window(window)).unwrap_err().reason(), PostError::NotData);
+    store.deregister().unwrap();
+}
+
+#[test]
+fn a_bound_window_keeps_its_memory_and_not_its_queue_pair() {
+    let mut rig = Rig::new();
+    let (mut a, _b) = rig.pair();
+    let (memory, witness) = watched(64);
+    let (range, window) = (rig.pd.expose(memory, Access::NONE).unwrap(), a.alloc_window().unwrap());
+    let window = lend(&mut rig, &mut a, window, range);
+    a.post_recv(5, ()).unwrap();
+    drop(a);
+    assert!(status(&rig.next()).is_flush() && !is_freed(&witness));
+    drop(window);
+    assert!(is_freed(&witness));
+}
+
+#[test]
+fn a_window_that_cannot_be_deallocated_leaks_what_it_lent() {
+    let mut rig = Rig::new();
+    let (mut a, _b) = rig.pair();
+    let (memory, witness) = watched(64);
+    let (range, window) = (rig.pd.expose(memory, Access::NONE).unwrap(), a.alloc_window().unwrap());
+    let window = lend(&mut rig, &mut a, window, range);
+    let fault = interpose::fail("ibv_dealloc_mw", libc::EBUSY);
+    drop((window, fault));
+    assert!(!is_freed(&witness));
+}
