@@ -7,9 +7,9 @@ use std::mem::ManuallyDrop;
 use std::ptr;
 use std::sync::Arc;
 
+use crate::cq::Waker;
 use crate::device::select::refuse_iwarp;
 use crate::qp::{Core, Plan};
-use crate::sys::fd::Bell;
 use crate::{AnyQp, Cq, CqHandle, CqId, Device, Error, Mode, Pd, Qp, QpConfig, Result, State};
 use crate::{Transport, sys, unique_id};
 
@@ -54,7 +54,7 @@ impl Pd {
     /// Takes over a protection domain of `device`.
     ///
     /// # Safety
-    /// `pd` is live, and from now on nobody else deallocates it.
+    /// `pd` is live, and from now on nobody else deallocates it. It has no thread domain.
     pub unsafe fn from_rdma_sys(device: &Device, pd: *mut rdma_sys::ibv_pd) -> Result<Self> {
         let pd: *mut sys::ibv_pd = pd.cast();
         // SAFETY: the domain is null or live.
@@ -78,7 +78,8 @@ impl Cq {
     /// [`wait`](Self::wait) looks every 2 ms.
     ///
     /// # Safety
-    /// `cq` is live, and from now on nobody else polls or destroys it. Its channel, if it has one,
+    /// `cq` is live, and from now on nobody else polls or destroys it. It is not single-threaded.
+    /// Its channel, if it has one,
     /// outlives it. Its capacity covers the caller's queue pairs beside those of this library, and
     /// it holds no completion of a queue pair that no longer exists.
     pub unsafe fn from_rdma_sys(device: &Device, cq: *mut rdma_sys::ibv_cq) -> Result<Self> {
@@ -86,15 +87,15 @@ impl Cq {
         if cq.is_null() {
             return Err(null("CQ"));
         }
-        let bell = Bell::new().map_err(|errno| Error::os("take over the CQ", errno))?;
         let id = CqId(unique_id() as usize);
+        let waker = Waker::new(id, None).map_err(|errno| Error::os("take over the CQ", errno))?;
         // SAFETY: the CQ is live and ours now, and needs only its context and the caller's channel.
         let (handle, capacity) = unsafe {
             require((*cq).context == device.as_raw(), "the CQ belongs to another context")?;
             (*cq).cq_context = ptr::without_provenance_mut(id.0);
             (sys::Cq::own(cq, (device.context().clone(), None)), (*cq).cqe)
         };
-        Ok(Self::adopted(device, handle.map_err(|_| null("CQ"))?, id, capacity as u32, bell))
+        Ok(Self::adopted(device, handle.map_err(|_| null("CQ"))?, id, capacity as u32, waker))
     }
 
     /// [`as_raw`](Self::as_raw) in rdma-sys's type.

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use crate::cq::srq_ring_name;
 use crate::error::check_limit;
-use crate::post::{Limits, Queue, Receive};
+use crate::post::{Limits, Queue, Receive, no_retry};
 use crate::ring::{Books, Ring};
 use crate::sys::{self, ibv_recv_wr};
 use crate::{Error, ErrorKind, Memory, Pd, PostError, RecvBatch, Refused, Result};
@@ -118,7 +118,7 @@ impl Srq {
     ) -> Result<(), Refused<M::Returned>> {
         let datagram = self.queue.limits.headers.is_some();
         self.queue.seek_free_slot();
-        self.queue.post(tag, Receive { memory, datagram }, |_, _| false)
+        self.queue.post(tag, Receive { memory, datagram }, no_retry)
     }
 
     /// Starts a batch of receives.

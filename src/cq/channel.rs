@@ -9,30 +9,51 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
-use crate::sys::fd::{Bell, FdSet};
+use crate::sys::fd::{Alarm, Bell, FdSet};
 use crate::sys::{self, Errno};
 use crate::wait::{Deadline, lock};
 use crate::{CqId, Device, Error, Result};
 
+/// What wakes one CQ's sleeper, beside the device.
+pub(crate) struct Waker {
+    pub bell: Bell,
+    /// For the chores that need time to pass, where the user's event loop does the sleeping.
+    pub alarm: Option<Alarm>,
+}
+
+impl Waker {
+    pub fn new(id: CqId, shared: Option<&CompletionChannel>) -> Result<Arc<Self>, Errno> {
+        let alarm = shared.map(|_| Alarm::new()).transpose()?;
+        let waker = Arc::new(Self { bell: Bell::new()?, alarm });
+        if let (Some(shared), Some(alarm)) = (shared, &waker.alarm) {
+            let mut wakers = lock(&shared.channel.wakers);
+            wakers.retain(|_, waker| waker.strong_count() > 0);
+            wakers.insert(id, Arc::downgrade(&waker));
+            shared.readable.add(waker.bell.as_fd(), id.0 as u64)?;
+            shared.readable.add(alarm.as_fd(), id.0 as u64)?;
+        }
+        Ok(waker)
+    }
+
+    pub fn clear(&self) {
+        self.bell.clear();
+        self.alarm.as_ref().inspect(|alarm| alarm.clear());
+    }
+}
+
 pub(super) struct Channel {
     pub handle: Arc<sys::CompChannel>,
-    bells: Mutex<HashMap<CqId, Weak<Bell>>>,
+    wakers: Mutex<HashMap<CqId, Weak<Waker>>>,
 }
 
 impl Channel {
     pub fn new(device: &Device) -> Result<Arc<Self>> {
         let handle = sys::CompChannel::create(device.context()).map_err(creation_failed)?;
-        Ok(Arc::new(Self { handle: Arc::new(handle), bells: Mutex::default() }))
+        Ok(Arc::new(Self { handle: Arc::new(handle), wakers: Mutex::default() }))
     }
 
-    pub fn join(&self, cq: CqId, bell: &Arc<Bell>) {
-        let mut bells = lock(&self.bells);
-        bells.retain(|_, bell| bell.strong_count() > 0);
-        bells.insert(cq, Arc::downgrade(bell));
-    }
-
-    fn bell(&self, cq: CqId) -> Option<Arc<Bell>> {
-        lock(&self.bells).get(&cq)?.upgrade()
+    fn waker(&self, cq: CqId) -> Option<Arc<Waker>> {
+        lock(&self.wakers).get(&cq)?.upgrade()
     }
 
     /// Reads and acknowledges all events, and passes on those that are not the `reader`'s.
@@ -40,7 +61,7 @@ impl Channel {
         let failed = |errno| Error::os("read the completion channel", errno);
         while let Some(cq) = self.handle.take_event().map_err(failed)?.map(CqId) {
             if Some(cq) != reader {
-                self.bell(cq).inspect(|bell| bell.ring());
+                self.waker(cq).inspect(|waker| waker.bell.ring());
             }
         }
         Ok(())
@@ -79,8 +100,8 @@ fn creation_failed(errno: Errno) -> Error {
 #[derive(Clone)]
 pub struct CompletionChannel {
     pub(super) channel: Arc<Channel>,
-    /// The C channel and every CQ's bell, the latter with the CQ's id as its key.
-    pub(super) readable: Arc<FdSet>,
+    /// The C channel and every CQ's waker, the latter with the CQ's id as its key.
+    readable: Arc<FdSet>,
     pub(super) device: Device,
 }
 
@@ -105,8 +126,8 @@ impl CompletionChannel {
                 return Ok(None);
             };
             // Otherwise it is the C channel, with a new event.
-            if let Some(bell) = self.channel.bell(CqId(key as usize)) {
-                bell.clear();
+            if let Some(waker) = self.channel.waker(CqId(key as usize)) {
+                waker.clear();
                 return Ok(Some(CqId(key as usize)));
             }
         }

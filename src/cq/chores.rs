@@ -71,18 +71,20 @@ impl Cq {
                 *asked = Some(Instant::now());
                 if device.hub().last_receive_reached(*qp_num) || since.elapsed() > patience {
                     chore.stage = Stage::Draining { polled: 0 };
+                } else if let Some(alarm) = &self.handle.0.waker.alarm {
+                    alarm.set(TICK);
                 }
             }
         }
     }
 
     /// After a poll of the device that brought `count` completions.
-    pub(super) fn advance_chores(&mut self, count: usize, emptied: bool) {
+    pub(super) fn advance_chores(&mut self, count: usize) {
         let capacity = self.handle.ledger().capacity as usize;
         for chore in &mut self.chores {
             if let Stage::Draining { polled } = &mut chore.stage {
                 *polled += count;
-                if emptied || *polled >= capacity {
+                if count == 0 || *polled >= capacity {
                     chore.stage = Stage::Ripe;
                 }
             }

@@ -4,7 +4,7 @@ use std::fmt;
 
 use super::status::{CompletionError, Status};
 use crate::memory::Held;
-use crate::ring::{Entry, PLAIN};
+use crate::ring::{Entry, PLAIN, SILENT};
 use crate::sys::{self, ibv_wc};
 use crate::{Buffer, Memory, Sender};
 
@@ -39,7 +39,7 @@ pub enum RequestKind {
 impl RequestKind {
     #[inline(always)]
     pub(super) fn of_state(state: u8) -> Self {
-        match state & !PLAIN {
+        match state & !(PLAIN | SILENT) {
             1 => Self::Send,
             2 => Self::Recv,
             3 => Self::Write,
@@ -271,7 +271,11 @@ impl Success {
     #[doc(alias = "invalidated_rkey")]
     #[inline]
     pub fn invalidated_key(&self) -> Option<u32> {
-        (self.flags & sys::IBV_WC_WITH_INV != 0).then_some(self.extra)
+        // rxe passes on the kernel's bit for this, which here means a checked IP checksum. Devices
+        // set that one on datagrams only, where the poller has cleared it.
+        let from_rxe =
+            self.flags & (sys::IBV_WC_IP_CSUM_OK | sys::IBV_WC_WITH_IMM) == sys::IBV_WC_IP_CSUM_OK;
+        (from_rxe || self.flags & sys::IBV_WC_WITH_INV != 0).then_some(self.extra)
     }
 }
 

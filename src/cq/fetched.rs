@@ -6,7 +6,7 @@ use std::ptr::null;
 use crate::sys::{Errno, Poller, ibv_wc};
 
 /// The most that one call into the provider fetches.
-pub(super) const BATCH: usize = 64;
+const BATCH: usize = 64;
 
 pub(super) struct Fetched {
     /// `next..end` lies in `room`, or is empty.

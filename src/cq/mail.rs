@@ -28,7 +28,7 @@ pub(super) struct Source {
 }
 
 pub(super) enum Opened {
-    Ring { source: Source, name: RingName, receives: bool },
+    Ring { source: Source, name: RingName },
     Srq { source: Source, name: u32 },
     Raw { serial: u64, qp_num: u32 },
 }
@@ -54,16 +54,12 @@ impl CqHandle {
         qp_num: u32,
         books: &Arc<Books>,
         signals: &Arc<Signals>,
-        receives: bool,
     ) -> Result<(Tie, u32)> {
         let name = self.ledger().name_ring()?;
         let (role, ring_name) =
             (Role::Ring { index: name.index(), books: books.clone() }, name.name);
-        let opened = |serial| Opened::Ring {
-            source: Source::new(serial, qp_num, books, signals),
-            name,
-            receives,
-        };
+        let opened =
+            |serial| Opened::Ring { source: Source::new(serial, qp_num, books, signals), name };
         Ok((self.tie(qp_num, role, opened), ring_name))
     }
 
@@ -102,7 +98,7 @@ impl CqHandle {
 
     fn assign(&self, chore: Chore) {
         if self.send(chore, |mail, chore| mail.chores.push(chore)) {
-            self.0.bell.ring();
+            self.0.waker.bell.ring();
         }
     }
 

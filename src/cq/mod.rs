@@ -14,12 +14,13 @@ mod status;
 
 use std::collections::{BTreeMap, VecDeque};
 use std::fmt;
-use std::os::fd::AsFd;
+
 use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 pub use channel::CompletionChannel;
+pub(crate) use channel::Waker;
 pub use completion::{Completion, RequestKind, Success};
 pub(crate) use ledger::{Ledger, Reservation, srq_ring_name};
 pub(crate) use mail::Tie;
@@ -29,7 +30,7 @@ pub use status::{CompletionError, Status};
 use self::channel::Channel;
 use crate::error::check_limit;
 use crate::ring::Ring;
-use crate::sys::{self, Errno, fd::Bell};
+use crate::sys::{self, Errno};
 use crate::wait::lock;
 use crate::{Device, Error, Result, unique_id};
 
@@ -95,6 +96,7 @@ pub struct Cq {
     /// By QP number.
     members: BTreeMap<u32, reader::Member>,
     has_srq: bool,
+    poll_has_failed: bool,
     /// Results that are ready, and older than anything fetched.
     backlog: VecDeque<Completion>,
     chores: Vec<chores::Chore>,
@@ -118,7 +120,7 @@ struct Shared {
     /// `None` once the poller is gone.
     mail: Mutex<Option<mail::Mail>>,
     has_mail: AtomicBool,
-    bell: Arc<Bell>,
+    waker: Arc<Waker>,
     channel: Option<Arc<Channel>>,
     /// Another library made it, and may have queue pairs on it that we do not know.
     adopted: bool,
@@ -143,18 +145,18 @@ impl Device {
             Error::os_pinning(format_args!("create a CQ of {capacity} on {}", self.name()), errno)
         };
 
-        let (id, bell) = (CqId(unique_id() as usize), Arc::new(Bell::new().map_err(failed)?));
+        let id = CqId(unique_id() as usize);
         let channel = match &shared {
             Some(shared) => {
                 self.require_same(&shared.device, "channel")?;
-                shared.channel.join(id, &bell);
-                shared.readable.add(bell.as_fd(), id.0 as u64).map_err(failed)?;
+
                 shared.channel.clone()
             }
             None => Channel::new(self)?,
         };
+        let waker = Waker::new(id, shared.as_ref()).map_err(failed)?;
         let cq = sys::Cq::create(&channel.handle, capacity as i32, vector as i32, id.0);
-        let mut cq = Cq::new(self, cq.map_err(failed)?, id, capacity, bell, Some(channel));
+        let mut cq = Cq::new(self, cq.map_err(failed)?, id, capacity, waker, Some(channel));
         cq.spin = spin;
         Ok(cq)
     }
@@ -166,7 +168,7 @@ impl Cq {
         cq: sys::Cq,
         id: CqId,
         capacity: u32,
-        bell: Arc<Bell>,
+        waker: Arc<Waker>,
         channel: Option<Arc<Channel>>,
     ) -> Self {
         let cq = Arc::new(cq);
@@ -176,6 +178,7 @@ impl Cq {
             open_rings: 0,
             members: BTreeMap::new(),
             has_srq: false,
+            poll_has_failed: false,
             backlog: VecDeque::new(),
             chores: Vec::new(),
             raw: Vec::new(),
@@ -189,7 +192,7 @@ impl Cq {
                 ledger: Ledger::new(capacity),
                 mail: Mutex::new(Some(mail::Mail::default())),
                 has_mail: AtomicBool::new(false),
-                bell,
+                waker,
                 adopted: channel.is_none(),
                 channel,
                 device: device.clone(),
@@ -204,9 +207,9 @@ impl Cq {
         cq: sys::Cq,
         id: CqId,
         capacity: u32,
-        bell: Bell,
+        waker: Arc<Waker>,
     ) -> Self {
-        Self::new(device, cq, id, capacity, Arc::new(bell), None)
+        Self::new(device, cq, id, capacity, waker, None)
     }
 
     /// A handle for making queue pairs on this CQ from other threads.

@@ -2,7 +2,6 @@
 
 use std::sync::atomic::Ordering::Acquire;
 
-use super::fetched::BATCH;
 use super::reader::Owner;
 use super::{Completion, Cq};
 use crate::sys::{Errno, ibv_wc};
@@ -46,7 +45,7 @@ impl Cq {
     #[inline]
     fn refill(&mut self) -> Result<bool> {
         if self.chores.is_empty() && !self.handle.0.has_mail.load(Acquire) {
-            return Ok(self.fetched.fetch().map_err(poll_failed)? > 0);
+            return Ok(self.fetch()? > 0);
         }
         self.refill_with_chores()
     }
@@ -60,12 +59,19 @@ impl Cq {
             self.read_mail();
         }
         self.start_chores();
-        let fetched = self.fetched.fetch();
-        // A CQ that cannot be polled will not report the closed queues either.
-        let count = fetched.unwrap_or(0);
-        self.advance_chores(count, count < BATCH);
-        let progress = count > 0 || self.finish_chores();
-        fetched.map(|_| progress).map_err(poll_failed)
+        let fetched = self.fetch();
+        // Neither a short count nor a failure shows an empty CQ: EFA stops at each completion of a
+        // destroyed QP. A failure counts as one entry, so that a dead CQ's chores end too.
+        self.advance_chores(*fetched.as_ref().unwrap_or(&1));
+        Ok(fetched? > 0 || self.finish_chores())
+    }
+
+    #[inline]
+    fn fetch(&mut self) -> Result<usize> {
+        self.fetched.fetch().map_err(|errno| {
+            self.poll_has_failed = true;
+            poll_failed(errno)
+        })
     }
 
     /// Moves what the CQ has now into the backlog, which frees the slots.
@@ -82,40 +88,44 @@ impl Cq {
         }
     }
 
-    /// The completions of [raw](crate::Raw) queue pairs that one call into the provider brings,
-    /// exactly as it wrote them.
+    /// Completions of [raw](crate::Raw) queue pairs, exactly as the provider wrote them. It is
+    /// empty only if the CQ has none.
     ///
     /// Results of other queue pairs on this CQ are kept for [`poll`](Self::poll), which also
     /// delivers raw completions, in the library's form.
     #[inline]
     pub fn poll_raw(&mut self) -> Result<&[ibv_wc]> {
-        if self.fetched.peek().is_none() {
-            self.refill()?;
+        let only_raw = self.open_rings == 0 && !self.has_srq && self.chores.is_empty();
+        if only_raw && self.fetched.peek().is_none() {
+            self.fetch()?;
         }
-        // A QP with an SRQ has a send ring, but maybe on another CQ.
-        if self.open_rings == 0 && !self.has_srq && !self.handle.0.has_mail.load(Acquire) {
+        if only_raw && !self.handle.0.has_mail.load(Acquire) {
             return Ok(self.fetched.take_all());
         }
-        Ok(self.sort_out_raw())
+        self.sort_out_raw()
     }
 
     #[inline(never)]
-    fn sort_out_raw(&mut self) -> &[ibv_wc] {
+    fn sort_out_raw(&mut self) -> Result<&[ibv_wc]> {
         self.raw.clear();
-        while let Some(&wc) = self.fetched.peek() {
-            match self.owner(&wc) {
-                Some(Owner::Raw) => {
-                    self.raw.push(wc);
-                    self.fetched.advance();
+        loop {
+            while let Some(&wc) = self.fetched.peek() {
+                match self.owner(&wc) {
+                    Some(Owner::Raw) => {
+                        self.raw.push(wc);
+                        self.fetched.advance();
+                    }
+                    Some(owner) => {
+                        let done = self.take_owned(owner, &wc);
+                        self.backlog.extend(done);
+                    }
+                    None => self.fetched.advance(),
                 }
-                Some(owner) => {
-                    let done = self.take_owned(owner, &wc);
-                    self.backlog.extend(done);
-                }
-                None => self.fetched.advance(),
+            }
+            if !self.raw.is_empty() || !self.refill()? {
+                return Ok(&self.raw);
             }
         }
-        &self.raw
     }
 }
 

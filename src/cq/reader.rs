@@ -2,7 +2,7 @@
 #![allow(unsafe_code)]
 
 use std::mem;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::Ordering::{Acquire, Relaxed};
 
 use super::completion::Report;
 use super::ledger::{RingName, ring_index};
@@ -11,13 +11,17 @@ use super::status::{DISCARDED, FLUSH_REQUESTED};
 use super::{Completion, Cq, Sender, Status};
 use crate::RequestKind;
 use crate::memory::Held;
-use crate::ring::{Entry, GRH_LEN, PLAIN, Position};
+use crate::ring::{Entry, GRH_LEN, PLAIN, Position, SILENT};
 use crate::sys::{self, ibv_wc};
+
+/// QP numbers have 24 bits.
+const NO_QP: u32 = u32::MAX;
 
 /// The poller's place in one QP's ring.
 pub(super) struct Reader {
     /// The oldest request. Of a vacant reader, the wall of `Cq::nowhere`.
     at: Position,
+    /// `NO_QP` keeps the fast path away: from a vacant reader, and from a ring with gaps.
     qp_num: u32,
     open: Option<Box<OpenRing>>,
 }
@@ -25,7 +29,8 @@ pub(super) struct Reader {
 struct OpenRing {
     source: Source,
     name: RingName,
-    receives: bool,
+    /// How many slots after the oldest request were emptied before it.
+    gaps: u32,
 }
 
 /// A QP whose completions are known by its number alone.
@@ -58,11 +63,11 @@ impl Cq {
         let report = Report::of_success(wc);
         if wc.wr_id == at.id() {
             self.fetched.advance();
-        } else if !self.fetched.is_settling() {
+        } else if state & SILENT == 0 || !self.fetched.is_settling() {
             return None;
         }
         // SAFETY: the slot has a value, so it is not the wall. The device has completed this
-        // request, or a later one of the same send queue, as `take_from_ring` has checked.
+        // request, or a later one that stands for it, as `take_from_ring` has checked.
         let Entry { tag, mut held, path } = unsafe {
             reader.at = at.next();
             at.take()
@@ -113,6 +118,10 @@ impl Cq {
     }
 
     pub(super) fn owner(&mut self, wc: &ibv_wc) -> Option<Owner> {
+        // A QP that was made during the fetch may have the number of a member that has left.
+        if self.handle.0.has_mail.load(Acquire) {
+            self.read_mail();
+        }
         self.known_owner(wc).or_else(|| {
             self.read_mail();
             self.known_owner(wc).or(self.handle.0.adopted.then_some(Owner::Raw))
@@ -132,33 +141,50 @@ impl Cq {
         }
     }
 
+    /// Takes the oldest unsignaled request before the one that `wc` names, or else that one.
+    /// Signaled ones before it stay: their completions are late, as on EFA, or were lost.
     fn take_from_ring(&mut self, index: usize, wc: &ibv_wc) -> Option<Completion> {
-        let Reader { at, open: Some(ring), .. } = &mut self.readers[index] else {
+        let Reader { at: oldest, qp_num, open: Some(ring) } = &mut self.readers[index] else {
             return self.skip();
         };
-        let oldest = *at;
-        // SAFETY: both positions are of the reader's ring.
-        let is_taken = |at: Position| unsafe { at.state() } != 0;
-        if !ring.source.books.ring.find(wc.wr_id).is_some_and(is_taken) || !is_taken(oldest) {
+        let books = &ring.source.books;
+        // SAFETY: every position here is of the reader's ring, and none is its wall.
+        let (state, next) =
+            (|at: Position| unsafe { at.state() }, |at: Position| unsafe { at.next() });
+        if books.ring.find(wc.wr_id).is_none_or(|named| state(named) == 0) {
             return self.skip();
         }
-        let outcome = if wc.wr_id == oldest.id() {
+        let mut at = *oldest;
+        while at.id() != wc.wr_id && state(at) & SILENT == 0 {
+            at = next(at);
+        }
+
+        if at.id() == oldest.id() {
+            // Before the slot is free, since the poster can reach a gap only through it.
+            *oldest = next(at);
+            while ring.gaps > 0 && state(*oldest) == 0 {
+                (*oldest, ring.gaps) = (next(*oldest), ring.gaps - 1);
+            }
+        } else {
+            books.out_of_order.store(true, Relaxed);
+            ring.gaps += 1;
+        }
+        *qp_num = if ring.gaps == 0 { ring.source.qp_num } else { NO_QP };
+
+        let outcome = if at.id() == wc.wr_id {
             self.fetched.advance();
             Ok(wc)
-        } else if ring.receives {
-            // Every receive has a completion, so this one's was lost.
+        } else if wc.status != sys::IBV_WC_SUCCESS && self.poll_has_failed {
+            // A failed poll can swallow completions, and this request's may have been one.
             Err(DISCARDED)
         } else {
-            // Unsignaled, and finished: had it failed or been flushed, it would have a completion.
+            // Had it failed or been flushed, it would have a completion of its own.
             self.fetched.mark_settling();
             Err(sys::IBV_WC_SUCCESS)
         };
-        // SAFETY: the slot has a value, so it is not the wall. A work queue completes in order,
-        // and the device has completed this request or a later one.
-        unsafe {
-            *at = oldest.next();
-            ring.source.take(oldest, outcome)
-        }
+        // SAFETY: the device has completed this request, or it is unsignaled and the device has
+        // completed a later one, which by the verbs contract stands for it.
+        unsafe { ring.source.take(at, outcome) }
     }
 
     pub(super) fn read_mail(&mut self) {
@@ -166,13 +192,13 @@ impl Cq {
         self.chores.extend(mail.chores);
         for opened in mail.opened.into_values() {
             match opened {
-                Opened::Ring { source, name, receives } => {
+                Opened::Ring { source, name } => {
                     let (index, at, qp_num) =
                         (name.index(), source.books.ring.start(name.name), source.qp_num);
                     while self.readers.len() <= index {
                         self.readers.push(self.vacant_reader());
                     }
-                    let open = Some(Box::new(OpenRing { source, name, receives }));
+                    let open = Some(Box::new(OpenRing { source, name, gaps: 0 }));
                     self.readers[index] = Reader { at, qp_num, open };
                     self.open_rings += 1;
                 }
@@ -188,7 +214,7 @@ impl Cq {
     }
 
     fn vacant_reader(&self) -> Reader {
-        Reader { at: self.nowhere.start(u32::MAX), qp_num: u32::MAX, open: None }
+        Reader { at: self.nowhere.start(u32::MAX), qp_num: NO_QP, open: None }
     }
 
     /// Gives back what a closed tie has left in its ring.
@@ -236,6 +262,7 @@ impl Source {
         let sender = outcome.ok().and_then(|wc| self.sender(at, wc));
         if sender.is_some() {
             report.byte_len = report.byte_len.saturating_sub(GRH_LEN as u32);
+            report.flags &= !sys::IBV_WC_IP_CSUM_OK;
         }
         // SAFETY: the slot has a value; the rest is passed on from the caller.
         let entry = unsafe { at.take() };

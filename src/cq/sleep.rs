@@ -43,7 +43,7 @@ impl Cq {
                 return Ok(done);
             }
             let (tick, shared) = (self.tick(), &self.handle.0);
-            let bell = shared.bell.as_fd();
+            let bell = shared.waker.bell.as_fd();
             match &shared.channel {
                 Some(channel) => self.reactor.sleep(&[channel.handle.fd(), bell], tick).await?,
                 None => self.reactor.sleep(&[bell], tick).await?,
@@ -66,10 +66,17 @@ impl Cq {
 
     fn request_event(&mut self, solicited_only: bool) -> Result<()> {
         let shared = &self.handle.0;
-        shared.bell.clear();
+        shared.waker.clear();
         let Some(channel) = &shared.channel else { return Ok(()) };
         channel.dispatch(Some(shared.id))?;
         shared.cq.request_event(solicited_only).map_err(|errno| Error::os("arm the CQ", errno))
+    }
+
+    /// For a wait that read the channel's event and left the results behind.
+    pub(crate) fn announce_backlog(&self) {
+        if !self.backlog.is_empty() {
+            self.handle.0.waker.bell.ring();
+        }
     }
 
     /// How long a sleep may last, if there is something that cannot end it.
@@ -100,8 +107,8 @@ impl Cq {
             let time = deadline.remaining().min(self.tick().unwrap_or(Duration::MAX));
             let shared = &self.handle.0;
             match &shared.channel {
-                Some(channel) => sleep_on([channel.handle.fd(), shared.bell.as_fd()], time)?,
-                None => sleep_on([shared.bell.as_fd()], time)?,
+                Some(channel) => sleep_on([channel.handle.fd(), shared.waker.bell.as_fd()], time)?,
+                None => sleep_on([shared.waker.bell.as_fd()], time)?,
             }
         }
     }

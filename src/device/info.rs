@@ -79,6 +79,10 @@ impl DeviceInfo {
         self.vendor_id == 0x8086
     }
 
+    pub(crate) fn is_mellanox(&self) -> bool {
+        matches!(self.vendor_id, 0x02c9 | 0x15b3)
+    }
+
     pub(crate) fn is_rxe(&self) -> bool {
         self.vendor_id == 0xff_ffff
     }

@@ -20,7 +20,7 @@ pub use pd::Pd;
 pub(crate) use select::GidChoice;
 pub use select::Selector;
 
-use crate::{Error, PKey, Result, sys};
+use crate::{Error, ErrorKind, PKey, Result, sys};
 
 /// An open RDMA device, with the port and source address that its queue pairs use by default.
 ///
@@ -73,10 +73,17 @@ impl Device {
 
     /// The fallible half of making a `Device`, apart so that a failure leaves the context alone.
     pub(crate) fn examine(context: &sys::Context, name: &str) -> Result<DeviceInfo> {
-        sys::fd::set_nonblocking(context.async_fd())
+        let info = sys::fd::set_nonblocking(context.async_fd())
             .and_then(|()| context.query_device())
             .map(|attr| DeviceInfo::from_c(&attr, context.completion_vectors()))
-            .map_err(|errno| Error::os(format_args!("query {name}"), errno))
+            .map_err(|errno| Error::os(format_args!("query {name}"), errno))?;
+        if info.is_mellanox()
+            && std::env::var_os("MLX5_SINGLE_THREADED").is_some_and(|on| on == "1")
+        {
+            let message = "MLX5_SINGLE_THREADED=1 turns off locks that handles need to cross threads safely. Unset it";
+            return Err(Error::new(ErrorKind::Unsupported, message));
+        }
+        Ok(info)
     }
 
     pub(crate) fn new(context: sys::Context, name: String, info: DeviceInfo) -> Self {

@@ -23,5 +23,5 @@ pub use remote::{Access, RemoteSlice};
 pub use window::Window;
 pub(crate) use window::WindowCell;
 
-/// The longest scatter/gather element that verbs allows.
-pub(crate) const MAX_PIECE: usize = 1 << 31;
+/// The longest scatter/gather element. To mlx5 the next bit of the length means "inline".
+pub(crate) const MAX_PIECE: usize = (1 << 31) - 1;

@@ -181,7 +181,7 @@ impl<K: RegionKind> Region<K> {
     /// This range as a scatter/gather element, for [raw](crate::Raw) posts.
     ///
     /// # Errors
-    /// If it is longer than 2 GiB.
+    /// If it has 2 GiB or more.
     pub fn to_sge(&self) -> Result<ibv_sge> {
         Ok(self.sge(self.pd_id())?)
     }

@@ -4,7 +4,7 @@ use std::fmt;
 use std::marker::PhantomData;
 
 use super::chain::Staged;
-use super::queue::Queue;
+use super::queue::{Queue, no_retry};
 use super::send::{SendQueue, Signalling};
 use super::work::Receive;
 use crate::sys::{ibv_recv_wr, ibv_send_wr};
@@ -107,7 +107,7 @@ impl<'a> RecvBatch<'a> {
     #[inline(always)]
     pub fn submit(self) -> Result<(), Refused<Vec<(u64, Memory)>>> {
         let (queue, count, end) = self.staged.finish();
-        queue.submit(count, end, |_, _| false)
+        queue.submit(count, end, no_retry)
     }
 }
 

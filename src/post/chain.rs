@@ -5,9 +5,9 @@ use std::ptr::null_mut;
 use std::slice;
 
 use super::local::{Local, rarely};
-use super::queue::{Outcome, Queue};
+use super::queue::{Outcome, Queue, Retry};
 use super::work::Work;
-use crate::ring::{Entry, Position};
+use crate::ring::{Entry, Position, Ring};
 use crate::sys::{Errno, WorkRequest, ibv_sge};
 use crate::{Memory, PostError, Postable, Refused};
 
@@ -138,22 +138,23 @@ impl<W: WorkRequest> Drop for Staged<'_, W> {
 pub(super) type Untaken = Refused<Vec<(u64, Memory)>>;
 
 impl<W: WorkRequest> Queue<W> {
-    pub(super) fn staged(&mut self, count: usize) -> &mut [W] {
-        &mut self.chain.wrs[..count]
+    pub(super) fn staged(&mut self, count: usize) -> (&Ring, &mut [W]) {
+        (&self.books.ring, &mut self.chain.wrs[..count])
     }
 
-    /// Posts the `count` staged requests, whose slots end at `end`. After a refusal, `retry` may
-    /// change those that are left, to have them tried again.
+    /// Posts the `count` staged requests, whose slots end at `end`.
     #[inline]
     pub(super) fn submit(
         &mut self,
         count: usize,
         end: Position,
-        retry: impl FnOnce(&mut [W], Errno) -> bool,
+        retry: impl Retry<W>,
     ) -> Result<(), Untaken> {
         self.at = end;
         let Err((mut errno, mut taken)) = self.post_chain(0, count) else { return Ok(()) };
-        if let Some(from) = taken.filter(|&from| retry(&mut self.chain.wrs[from..count], errno)) {
+        if let Some(from) =
+            taken.filter(|&from| retry(&self.books.ring, &mut self.chain.wrs[from..count], errno))
+        {
             let Err(again) = self.post_chain(from, count) else { return Ok(()) };
             (errno, taken) = again;
         }

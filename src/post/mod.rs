@@ -12,7 +12,7 @@ mod work;
 pub use batch::{RecvBatch, SendBatch};
 pub use error::PostError;
 pub use local::{Postable, Readable, Writable};
-pub(crate) use queue::Queue;
+pub(crate) use queue::{Queue, no_retry};
 pub use request::Request;
 pub(crate) use send::SendQueue;
 pub(crate) use work::{Limits, Receive};

@@ -3,16 +3,26 @@
 
 use std::mem::{self, ManuallyDrop};
 use std::ptr;
-use std::sync::Arc;
+use std::sync::atomic::Ordering::Acquire;
+use std::sync::{Arc, Weak};
 
 use super::chain::Chain;
 use super::local::{Local, rarely};
 use super::work::{Limits, Work};
-use crate::ring::{Books, Entry, Position};
+use crate::ring::{Books, Entry, Position, Ring};
 use crate::sys::{Errno, Post, WorkRequest, ibv_sge};
 use crate::{PostError, Postable, Refused};
 
 pub(crate) type Outcome<M> = Result<(), Refused<<M as Postable>::Returned>>;
+
+/// Sees the requests that the provider refused, and may change them to have them tried again.
+pub(crate) trait Retry<W>: FnOnce(&Ring, &mut [W], Errno) -> bool {}
+
+impl<W, F: FnOnce(&Ring, &mut [W], Errno) -> bool> Retry<W> for F {}
+
+pub(crate) fn no_retry<W>(_: &Ring, _: &mut [W], _: Errno) -> bool {
+    false
+}
 
 pub(crate) struct Queue<W> {
     /// The next slot, or the ring's wall if the queue is closed.
@@ -55,9 +65,10 @@ impl<W: WorkRequest> Queue<W> {
     }
 
     /// Lets go of the ring, and takes nothing until it is opened again.
-    pub fn forget_ring(&mut self) {
-        self.books = Books::closed();
+    pub fn forget_ring(&mut self) -> Weak<Books> {
+        let old = mem::replace(&mut self.books, Books::closed());
         self.at = self.books.ring.start(0);
+        Arc::downgrade(&old)
     }
 
     #[inline(always)]
@@ -67,7 +78,9 @@ impl<W: WorkRequest> Queue<W> {
 
     /// The requests that have no result yet.
     pub fn pending(&self) -> usize {
-        self.books.ring.occupied_before(self.at)
+        let quick = self.books.ring.occupied_before(self.at);
+        // Read afterwards, since the poller sets it before it makes the first gap.
+        if self.books.out_of_order.load(Acquire) { self.books.ring.occupied() } else { quick }
     }
 
     #[cold]
@@ -107,13 +120,12 @@ impl<W: WorkRequest> Queue<W> {
         self.at = self.free_slot_from(self.at);
     }
 
-    /// `retry` may change the request after a refusal by the provider, to have it tried again.
     #[inline(always)]
     pub fn post<K: Work<Wr = W>>(
         &mut self,
         tag: u64,
         mut work: K,
-        retry: impl FnOnce(&mut W, Errno) -> bool,
+        retry: impl Retry<W>,
     ) -> Outcome<K::Memory> {
         let at = self.at;
         let described = if self.is_free(at) {
@@ -156,9 +168,11 @@ impl<W: WorkRequest> Queue<W> {
         &mut self,
         mut errno: Errno,
         mut first_untaken: *mut W,
-        retry: impl FnOnce(&mut W, Errno) -> bool,
+        retry: impl Retry<W>,
     ) -> Option<PostError> {
-        if ptr::eq(first_untaken, &self.wr) && retry(&mut self.wr, errno) {
+        if ptr::eq(first_untaken, &self.wr)
+            && retry(&self.books.ring, std::slice::from_mut(&mut self.wr), errno)
+        {
             // SAFETY: as for the first try, which left no trace.
             (errno, first_untaken) = unsafe { self.post.call(&raw mut self.wr) }.err()?;
         }

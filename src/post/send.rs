@@ -1,9 +1,11 @@
 //! The send queue, and which of its requests are signaled.
 
+use std::sync::Weak;
+
 use super::chain::Untaken;
-use super::queue::{Outcome, Queue};
+use super::queue::{Outcome, Queue, no_retry};
 use super::work::Marker;
-use crate::ring::Position;
+use crate::ring::{Books, Position, Ring, SILENT};
 use crate::sys::{self, Errno, ibv_send_wr};
 use crate::{Error, ErrorKind, Postable, Request, Result, Transport};
 
@@ -26,11 +28,18 @@ fn is_signaled(wr: &ibv_send_wr) -> bool {
     wr.send_flags & sys::IBV_SEND_SIGNALED != 0
 }
 
+fn signal_all(ring: &Ring, unposted: &mut [ibv_send_wr]) {
+    for wr in unposted {
+        wr.send_flags |= sys::IBV_SEND_SIGNALED;
+        ring.clear_flag(wr.wr_id, SILENT);
+    }
+}
+
 /// No attribute tells that a device refuses unsignaled sends, so a refusal of one is tried again.
-fn signal_after_refusal(refused: &mut [ibv_send_wr], errno: Errno) -> bool {
+fn signal_after_refusal(ring: &Ring, refused: &mut [ibv_send_wr], errno: Errno) -> bool {
     let suspect = errno.0 == libc::EINVAL && refused.first().is_some_and(|wr| !is_signaled(wr));
     if suspect {
-        refused.iter_mut().for_each(|wr| wr.send_flags |= sys::IBV_SEND_SIGNALED);
+        signal_all(ring, refused);
     }
     suspect
 }
@@ -44,9 +53,9 @@ impl SendQueue {
         self.signals.has_marker = accepts;
     }
 
-    pub fn forget_ring(&mut self) {
-        self.queue.forget_ring();
+    pub fn forget_ring(&mut self) -> Weak<Books> {
         self.signals = Signalling { always: self.signals.always, ..Signalling::default() };
+        self.queue.forget_ring()
     }
 
     #[inline(always)]
@@ -56,13 +65,13 @@ impl SendQueue {
         request: Request<T, M>,
     ) -> Outcome<M> {
         if !(request.may_be_silent && self.may_stay_silent(request.flags)) {
-            self.queue.post(tag, request.signaled(), |_, _| false)?;
+            self.queue.post(tag, request.signaled(), no_retry)?;
             self.signals.silent = 0;
             return Ok(());
         }
         let mut retried = false;
-        self.queue.post(tag, request, |wr, errno| {
-            retried = signal_after_refusal(std::slice::from_mut(wr), errno);
+        self.queue.post(tag, request, |ring, refused, errno| {
+            retried = signal_after_refusal(ring, refused, errno);
             retried
         })?;
         self.signals.always = retried;
@@ -92,7 +101,7 @@ impl SendQueue {
                 later one. Post another send, or reset the queue pair";
             return Err(Error::new(ErrorKind::Busy, message));
         }
-        self.queue.post(0, Marker, |_, _| false)?;
+        self.queue.post(0, Marker, no_retry)?;
         self.signals.silent = 0;
         Ok(())
     }
@@ -122,12 +131,11 @@ impl Signalling {
             return Ok(());
         }
         let first_signaled = if self.always { 0 } else { count - 1 };
-        for wr in &mut queue.staged(count)[first_signaled..] {
-            wr.send_flags |= sys::IBV_SEND_SIGNALED;
-        }
+        let (ring, staged) = queue.staged(count);
+        signal_all(ring, &mut staged[first_signaled..]);
         let mut retried = false;
-        let posted = queue.submit(count, end, |refused, errno| {
-            retried = signal_after_refusal(refused, errno);
+        let posted = queue.submit(count, end, |ring, refused, errno| {
+            retried = signal_after_refusal(ring, refused, errno);
             retried
         });
         let Err(untaken) = posted else {
@@ -146,10 +154,10 @@ impl Signalling {
         untaken: Untaken,
     ) -> Untaken {
         let (reason, rest) = untaken.into_parts();
-        for wr in queue.staged(count - rest.len()) {
+        for wr in queue.staged(count - rest.len()).1 {
             self.silent = if is_signaled(wr) { 0 } else { self.silent + 1 };
         }
-        if self.silent > 0 && self.has_marker && queue.post(0, Marker, |_, _| false).is_ok() {
+        if self.silent > 0 && self.has_marker && queue.post(0, Marker, no_retry).is_ok() {
             self.silent = 0;
         }
         Untaken::new(reason, rest)

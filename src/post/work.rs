@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::local::{Gather, Use, rarely};
 use super::request::Target;
-use crate::ring::{GRH_LEN, PLAIN, Position};
+use crate::ring::{GRH_LEN, PLAIN, Position, SILENT};
 use crate::sys::{self, WorkRequest, ibv_recv_wr, ibv_send_wr, ibv_sge};
 use crate::{
     Access, PostError, Postable, Rc, RemoteSlice, Request, RequestKind, Transport, Window,
@@ -140,7 +140,8 @@ impl<T: Transport, M: Postable> Work for Request<T, M> {
             wr.__bindgen_anon_1.imm_data = self.extra;
         }
         gather.attach_to(wr);
-        Ok(self.kind as u8 | plain)
+        let silent = if self.flags & sys::IBV_SEND_SIGNALED == 0 { SILENT } else { 0 };
+        Ok(self.kind as u8 | plain | silent)
     }
 
     #[inline(always)]

@@ -202,7 +202,7 @@ attributes! {
     /// A new address of the same peer.
     peer(Endpoint): connected Sqd -> Sqd.
 
-    /// A second way to the peer, for automatic path migration.
+    /// A second way to the peer, for automatic path migration on InfiniBand.
     #[doc(alias = "alt_ah_attr")]
     alternate_path(AlternatePath): connected Init -> Rtr, Rtr -> Rts, Rts -> Rts, Sqd -> Rts, Sqd -> Sqd.
 

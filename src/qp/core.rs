@@ -4,8 +4,8 @@
 use std::fmt;
 use std::mem::{self, ManuallyDrop};
 use std::ops::{Deref, DerefMut};
-use std::sync::Arc;
 use std::sync::atomic::Ordering::Acquire;
+use std::sync::{Arc, Weak};
 
 use super::change::Change;
 use super::create::Plan;
@@ -16,7 +16,10 @@ use crate::post::{Limits, Queue, SendQueue};
 use crate::ring::{Books, Signals};
 use crate::srq::SharedSrq;
 use crate::sys::{self, ibv_recv_wr};
-use crate::{CqHandle, Endpoint, Gid, Pd, PostError, Psn, QpInfo, QpState, Result, unique_id};
+use crate::{
+    CqHandle, Endpoint, Error, ErrorKind, Gid, Pd, PostError, Psn, QpInfo, QpState, Result,
+    unique_id,
+};
 
 pub(crate) struct Core {
     pub sends: SendQueue,
@@ -24,6 +27,8 @@ pub(crate) struct Core {
     pub handle: ManuallyDrop<sys::Qp>,
     /// From INIT until a RESET that succeeded and was confirmed. They keep the rings alive.
     ties: Vec<Tie>,
+    /// The rings from before the last RESET.
+    retired: Vec<Weak<Books>>,
     pub signals: Arc<Signals>,
     /// The last that a query reported.
     pub state: QpState,
@@ -91,6 +96,7 @@ impl Core {
             receives,
             handle: ManuallyDrop::new(handle),
             ties: Vec::new(),
+            retired: Vec::new(),
             signals: Arc::default(),
             state: QpState::Unknown,
             endpoint: Endpoint::unaddressed(transport, qp_num, Psn(0)),
@@ -134,6 +140,7 @@ impl Core {
 
     fn tie_queues(&mut self) -> Result<()> {
         let (qp_num, QpInfo { send_depth, recv_depth, .. }) = (self.qp_num(), self.configured);
+        self.check_no_stale_completions()?;
         self.send_cq.ledger().check_not_overdrawn()?;
         self.recv_cq.ledger().check_not_overdrawn()?;
         self.signals = Arc::default();
@@ -144,7 +151,7 @@ impl Core {
         }
 
         let books = Books::new(&self.pd, send_depth, false)?;
-        let (tie, name) = self.send_cq.tie_ring(qp_num, &books, &self.signals, false)?;
+        let (tie, name) = self.send_cq.tie_ring(qp_num, &books, &self.signals)?;
         self.ties.push(tie);
         self.sends.queue.open(books, name);
 
@@ -161,10 +168,23 @@ impl Core {
             return Ok(());
         }
         let books = Books::new(&self.pd, recv_depth, self.endpoint.transport.header_sges() > 0)?;
-        let (tie, name) = self.recv_cq.tie_ring(qp_num, &books, &self.signals, true)?;
+        let (tie, name) = self.recv_cq.tie_ring(qp_num, &books, &self.signals)?;
         self.ties.push(tie);
         self.receives.open(books, name);
         Ok(())
+    }
+
+    /// Some providers, EFA among them, leave completions in the CQ at RESET and look up their
+    /// `wr_id` only when they are polled. A stale one would then name a new request.
+    fn check_no_stale_completions(&mut self) -> Result<()> {
+        self.retired.retain(|books| books.upgrade().is_some_and(|books| books.ring.occupied() > 0));
+        let device = self.pd.device.info();
+        if self.retired.is_empty() || device.is_rxe() || device.is_mellanox() {
+            return Ok(());
+        }
+        let message = "the requests that RESET discarded have not been polled, and this driver \
+            could take their completions for new ones. Poll the CQ until it is empty, and try again";
+        Err(Error::new(ErrorKind::Busy, message))
     }
 
     /// Hands the rings to the pollers, who give back what is left in them.
@@ -172,8 +192,7 @@ impl Core {
     /// # Safety
     /// The QP was destroyed, or a RESET succeeded and was confirmed, or the rings are empty.
     pub unsafe fn close_queues(&mut self) {
-        self.sends.forget_ring();
-        self.receives.forget_ring();
+        self.retired.extend([self.sends.forget_ring(), self.receives.forget_ring()]);
         if self.srq_use == SrqUse::Never {
             self.signals.srq_drained.store(true, std::sync::atomic::Ordering::Release);
         }
@@ -215,16 +234,17 @@ impl Core {
 
 impl Drop for Core {
     fn drop(&mut self) {
+        // Leaked unless the destroy succeeds, even if a tracing subscriber panics on the way: the
+        // device may still use the buffers, and fill the CQs.
+        let in_use = ManuallyDrop::new((
+            mem::take(&mut self.ties),
+            mem::take(&mut self.reservations),
+            self.srq.clone(),
+        ));
         if self.destroy() {
+            (self.ties, self.reservations, _) = ManuallyDrop::into_inner(in_use);
             // SAFETY: the QP was destroyed, or was never posted to.
             unsafe { self.close_queues() };
-        } else {
-            // The device may still use the buffers, and fill the CQs.
-            mem::forget((
-                mem::take(&mut self.ties),
-                mem::take(&mut self.reservations),
-                self.srq.take(),
-            ));
         }
     }
 }

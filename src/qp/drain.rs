@@ -77,8 +77,9 @@ impl Core {
         };
         let deadline = Deadline::after(timeout);
         let idle =
-            cq.wait_until(deadline, |cq| cq.absorb().map(|()| (left() == (0, 0)).then_some(())))?;
-        idle.ok_or_else(|| {
+            cq.wait_until(deadline, |cq| cq.absorb().map(|()| (left() == (0, 0)).then_some(())));
+        cq.announce_backlog();
+        idle?.ok_or_else(|| {
             let (sends, receives) = left();
             let what = format!("{sends} sends and {receives} receives of {self} got no result");
             deadline.missed(what).and("`into_reset` or dropping the QP gives their memory back")

@@ -52,7 +52,7 @@ fn likely_cause(
             "irdma cannot use a queue pair again after RESET; make a new one",
         ),
         _ if change.mask & (sys::IBV_QP_ALT_PATH | sys::IBV_QP_PATH_MIG_STATE) != 0 => {
-            (ErrorKind::Unsupported, "Many devices have no path migration, above all on RoCE")
+            (ErrorKind::Unsupported, "Many devices have no path migration")
         }
         _ => (
             ErrorKind::Driver,

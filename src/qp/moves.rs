@@ -130,8 +130,8 @@ impl<S: State, T: Transport, M: Mode> Qp<S, T, M> {
     }
 
     /// →RESET, for use with a new peer. Requests without a completion come back from the CQ as
-    /// [`Discarded`](crate::Status::Discarded); unless the CQ has room to spare, poll those before
-    /// the next [`into_init`](Self::into_init).
+    /// [`Discarded`](crate::Status::Discarded); poll those before the next
+    /// [`into_init`](Self::into_init), which may refuse otherwise.
     ///
     /// # Errors
     /// On an SRQ, [`Busy`](crate::ErrorKind::Busy) until it has gone to ERR and

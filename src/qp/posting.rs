@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use crate::post::Receive;
+use crate::post::{Receive, no_retry};
 use crate::{AddressHandle, CanReceive, Connected, Is, Postable, Qp, Readable, RecvBatch, Refused};
 use crate::{Reliable, RemoteSlice, Request, Result, Rts, SendBatch, State, Transport};
 use crate::{TransportKind, Ud, Window, Writable};
@@ -26,7 +26,7 @@ impl<S: State, T: Transport> Qp<S, T> {
     where
         S: CanReceive,
     {
-        self.core.receives.post(tag, Receive { memory, datagram: Self::DATAGRAM }, |_, _| false)
+        self.core.receives.post(tag, Receive { memory, datagram: Self::DATAGRAM }, no_retry)
     }
 
     /// Posts any [`Request`] of this transport. It never blocks, and allocates nothing.

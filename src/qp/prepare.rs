@@ -6,7 +6,7 @@ use super::core::Core;
 use super::route::{PortView, check_peer, find_pkey};
 use super::steps::DEFAULT_TIMEOUT;
 use crate::error::check_limit;
-use crate::{AlternatePath, Endpoint, Error, Result, sys};
+use crate::{AlternatePath, Endpoint, Error, ErrorKind, LinkLayer, Result, sys};
 
 impl Core {
     /// Checks `settings`, and gives the change that they make and our endpoint after it.
@@ -130,6 +130,12 @@ impl Core {
         let (device, port, mut ours) = (&self.pd.device, alternate.port, *ours);
         check_peer(&ours, &alternate.peer)?;
         let view = PortView::new(device, port, device.gid_choice(port))?;
+        if view.port.link_layer == LinkLayer::Ethernet {
+            return Err(Error::new(
+                ErrorKind::Unsupported,
+                "Linux has alternate paths on InfiniBand only, and this is RoCE",
+            ));
+        }
         view.address(&mut ours)?;
         let path = view.route(&ours, &alternate.peer)?.path;
         set!(change, IBV_QP_ALT_PATH, alt_ah_attr = alternate.options.apply(path)?);

@@ -43,6 +43,9 @@ pub struct Entry {
 /// no path, no routing header, no window.
 pub(crate) const PLAIN: u8 = 0x80;
 
+/// The request is unsignaled, so a later completion of its queue stands for it.
+pub(crate) const SILENT: u8 = 0x40;
+
 /// The length of the header in front of every received datagram.
 pub(crate) const GRH_LEN: usize = 40;
 
@@ -51,6 +54,8 @@ pub(crate) struct Books {
     pub ring: Ring,
     /// Where datagrams' routing headers land, one for each slot.
     pub headers: Option<Region<Exposed>>,
+    /// The poller has taken a request before an older one.
+    pub out_of_order: AtomicBool,
 }
 
 impl Books {
@@ -58,12 +63,12 @@ impl Books {
         let headers =
             || Ok::<_, Error>(pd.expose(Allocation::new(depth as usize * GRH_LEN)?, Access::NONE)?);
         let headers = datagram_receives.then(headers).transpose()?;
-        Ok(Arc::new(Self { ring: Ring::new(depth), headers }))
+        Ok(Arc::new(Self { ring: Ring::new(depth), headers, out_of_order: false.into() }))
     }
 
     /// Books without slots.
     pub fn closed() -> Arc<Self> {
-        Arc::new(Self { ring: Ring::new(0), headers: None })
+        Arc::new(Self { ring: Ring::new(0), headers: None, out_of_order: false.into() })
     }
 }
 

@@ -71,6 +71,13 @@ impl<T> Ring<T> {
         }
     }
 
+    /// Clears a bit of the state in the slot that `id` names. The state must have another.
+    pub fn clear_flag(&self, id: u64, flag: u8) {
+        if let Some(at) = self.find(id) {
+            self.slots[at.index()].state.fetch_and(!flag, Release);
+        }
+    }
+
     fn is_taken(&self, index: usize) -> bool {
         self.slots[index].state.load(Acquire) != FREE
     }

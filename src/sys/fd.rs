@@ -61,6 +61,38 @@ impl AsFd for Bell {
     }
 }
 
+/// A timerfd: readable from when it runs out until `clear`.
+pub(crate) struct Alarm(File);
+
+impl Alarm {
+    pub fn new() -> Result<Self, Errno> {
+        let flags = libc::TFD_CLOEXEC | libc::TFD_NONBLOCK;
+        // SAFETY: the descriptor is new.
+        Ok(Self(unsafe { own(libc::timerfd_create(libc::CLOCK_MONOTONIC, flags)) }?.into()))
+    }
+
+    /// `delay` is under a second.
+    pub fn set(&self, delay: Duration) {
+        // SAFETY: the struct is plain integers, and is only read. These arguments cannot fail.
+        unsafe {
+            let mut time: libc::itimerspec = std::mem::zeroed();
+            time.it_value.tv_nsec = delay.subsec_nanos() as _;
+            libc::timerfd_settime(self.0.as_raw_fd(), 0, &time, std::ptr::null_mut());
+        }
+    }
+
+    pub fn clear(&self) {
+        // Fails only when it has not run out.
+        let _ = (&self.0).read(&mut [0; 8]);
+    }
+}
+
+impl AsFd for Alarm {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}
+
 /// An epoll instance: one descriptor that is readable while any of its members is.
 pub(crate) struct FdSet(OwnedFd);
 

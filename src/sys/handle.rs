@@ -25,7 +25,7 @@ pub(crate) struct Handle<T: Resource> {
 }
 
 // SAFETY: rdma-core's objects are not tied to a thread, and its calls are thread-safe. The
-// exceptions write `qp->state`, and take `&mut self` here.
+// exceptions write `qp->state`, and take `&mut self` here; `Device` refuses mlx5's lockless mode.
 unsafe impl<T: Resource> Send for Handle<T> {}
 // SAFETY: as above.
 unsafe impl<T: Resource> Sync for Handle<T> {}

@@ -113,6 +113,10 @@ fn infiniband_is_addressed_by_lid() {
     assert_eq!((peer.lid(), peer.gid_type()), (7, GidType::InfiniBand));
     assert_refused(rig.init(config()), peer.with_lid(0), &["`lid`"]);
 
+    let alternate = Attrs::new().alternate_path(AlternatePath::new(1, peer.with_lid(11)));
+    let failed = rig.init::<Rc>(config()).into_rtr_with(&peer, alternate).unwrap_err();
+    assert_mentions(&failed, &["alt_ah_attr=LID 11"]);
+
     // rxe refuses a path without a GRH, so the message shows what it was given.
     assert_mentions(&qp.into_rtr(&peer.with_lid(9)).unwrap_err(), &["ah_attr=LID 9"]);
 }
@@ -248,6 +252,16 @@ fn a_pkey_is_chosen_by_value() {
     let itself = limited.endpoint();
     assert_eq!(itself.pkey().get(), 6);
     assert_refused(limited, itself, &["both are limited members"]);
+}
+
+#[test]
+fn roce_has_no_alternate_path() {
+    let qp = Rig::new().init::<Rc>(config());
+    let itself = qp.endpoint();
+    let failed = qp
+        .into_rtr_with(&itself, Attrs::new().alternate_path(AlternatePath::new(1, itself)))
+        .unwrap_err();
+    assert_eq!((failed.cause(), failed.kind()), (Cause::Refused, ErrorKind::Unsupported));
 }
 
 #[test]

@@ -60,6 +60,9 @@ fn check<T: Walk>(fault: Fault) {
         drop(injected);
 
         let (cause, state, words) = match fault {
+            Fault::ModifyLandsInError if from == QpState::Errored => {
+                (Cause::SilentlyIgnored, from, "still in ERR")
+            }
             Fault::ModifyDoesNothing => {
                 (Cause::SilentlyIgnored, from, "reported success, but the QP is still in")
             }

@@ -52,16 +52,13 @@ fn no_request_allocates() {
 
 #[test]
 fn a_slot_takes_at_most_48_bytes() {
-    let mut rig = Rig::with_capacity(8192);
-    let mut bytes_at = |depth| {
-        let before = heap::live_bytes();
+    let bytes_at = |depth| {
+        let (mut rig, before) = (Rig::with_capacity(4096), heap::live_bytes());
         let _qp = rig.init::<Rc>(QpConfig::default().send_depth(depth).recv_depth(depth));
         rig.cq.poll().unwrap();
         heap::live_bytes() - before
     };
-    let (large, small) = (bytes_at(1100), bytes_at(100));
-    // The first also pays for the CQ's tables.
-    assert!((40..=48).contains(&((large - small) / 2000)), "{large} and {small}");
+    assert_eq!(bytes_at(1100) - bytes_at(100), 2 * 1000 * 48);
 }
 
 #[test]

@@ -158,9 +158,9 @@ fn a_post_that_fails_without_naming_a_request_keeps_it_in_the_queue() {
 
 #[test]
 fn a_cq_that_cannot_be_polled_still_returns_a_dropped_qps_buffers() {
-    let mut rig = Rig::new();
+    let mut rig = Rig::with_capacity(64);
     rig.init::<Rc>(QpConfig::default()).post_recv(1, rig.buffer(b"kept")).unwrap();
     let _dead = interpose::fail("ibv_poll_cq", libc::EIO);
-    assert!(rig.cq.poll().is_err());
+    assert!((0..64).all(|_| rig.cq.poll().is_err()));
     assert_eq!(status(&rig.cq.poll().unwrap().unwrap()), Status::Discarded);
 }

@@ -28,6 +28,7 @@ mod model;
 mod operations;
 mod ownership;
 mod peers;
+mod providers;
 mod raw;
 #[cfg(feature = "rdma-sys")]
 mod rdma_sys_interop;

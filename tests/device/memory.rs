@@ -125,6 +125,7 @@ fn rights_that_a_kind_cannot_have_are_refused() {
             && pd.alloc(usize::MAX).is_err()
     );
     assert!(Allocation::new(usize::MAX).is_err());
+    assert_mentions(&pd.alloc(1 << 31).unwrap_err(), &["a buffer holds 1 to"]);
 }
 
 #[test]

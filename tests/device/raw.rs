@@ -84,6 +84,19 @@ fn a_raw_wr_id_cannot_pass_for_a_managed_request() {
 }
 
 #[test]
+fn a_raw_completion_is_found_behind_many_others() {
+    let mut rig = Rig::new();
+    let (mut a, _b) = rig.pair_with::<Rc>(QpConfig::default().send_depth(100), QpConfig::default());
+    let (mut raw, region) = (raw_loopback(&rig), rig.exposed(8));
+    (0..100).for_each(|tag| a.post_write(tag, (), region.remote()).unwrap());
+    std::thread::sleep(4 * BRIEFLY);
+    post_empty_write(&mut raw, 7);
+    std::thread::sleep(4 * BRIEFLY);
+    assert_eq!(rig.cq.poll_raw().unwrap().len(), 1);
+    rig.succeed::<100>();
+}
+
+#[test]
 fn a_raw_queue_pair_cannot_use_an_srq() {
     let rig = Rig::new();
     let srq = rig.pd.create_srq::<Rc>(SrqConfig::new(1)).unwrap();

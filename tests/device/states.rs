@@ -92,7 +92,7 @@ fn attributes_of_each_rc_step_reach_the_driver() -> qpair::Result<()> {
         .rq_psn(Psn::new(77)?)
         .responder_depth(2)
         .min_rnr_timer(RnrTimer::new(5)?);
-    let qp = qp.into_rtr_with(&itself, to_rtr.alternate_path(AlternatePath::new(1, itself)))?;
+    let qp = qp.into_rtr_with(&itself, to_rtr)?;
     let to_rts = Attrs::new()
         .sq_psn(Psn::new(77)?)
         .timeout(AckTimeout::new(20)?)

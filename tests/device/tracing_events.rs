@@ -1,11 +1,14 @@
 //! Feature `tracing`.
 
+use std::cell::Cell;
 use std::fmt::{Debug, Write};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
 
 use tracing::span::{Attributes, Id, Record};
 
 use crate::support::*;
+
+thread_local!(static PANICS: Cell<bool> = const { Cell::new(false) });
 
 #[derive(Clone, Default)]
 struct Lines(Arc<Mutex<Vec<String>>>);
@@ -17,6 +20,7 @@ impl tracing::Subscriber for Lines {
             write!(line, " {field}={value:?}").unwrap()
         });
         self.0.lock().unwrap().push(line);
+        assert!(!PANICS.get(), "this subscriber panics");
     }
 
     fn enabled(&self, _: &tracing::Metadata<'_>) -> bool {
@@ -33,11 +37,36 @@ impl tracing::Subscriber for Lines {
     fn exit(&self, _: &Id) {}
 }
 
+/// Global, since tracing remembers of each event whether the first thread to meet it cared.
+fn subscribe() -> &'static Lines {
+    static LINES: OnceLock<Lines> = OnceLock::new();
+    LINES.get_or_init(|| {
+        let lines = Lines::default();
+        tracing::subscriber::set_global_default(lines.clone()).unwrap();
+        lines
+    })
+}
+
+#[test]
+fn a_subscriber_that_panics_in_a_drop_frees_no_buffer_of_a_live_queue_pair() {
+    subscribe();
+    let rig = Rig::new();
+    let (pool, mut qp) =
+        (rig.pd.alloc_pool(1, 8).unwrap(), rig.init::<qpair::Rc>(Default::default()));
+    qp.post_recv(1, pool.take().unwrap()).unwrap();
+    // With a window, the drop goes through ERR, which has an event.
+    let _window = qp.alloc_window().unwrap();
+    let _fault = interpose::fail("ibv_modify_qp", libc::EINVAL);
+    PANICS.set(true);
+    std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| drop(qp))).unwrap_err();
+    PANICS.set(false);
+    drop(rig);
+    assert_eq!(pool.available(), 0);
+}
+
 #[test]
 fn each_transition_has_one_event_and_traffic_has_none() {
-    // Global, since tracing remembers of each event whether the first thread to meet it cared.
-    let lines = Lines::default();
-    tracing::subscriber::set_global_default(lines.clone()).unwrap();
+    let lines = subscribe();
     let _driver = interpose::imitate(interpose::Driver::SilentSqd);
     let mut rig = Rig::new();
     let (mut a, mut b) = rig.pair();

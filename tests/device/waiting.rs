@@ -92,6 +92,34 @@ fn a_channel_names_the_cq_that_has_something() {
 }
 
 #[test]
+fn an_event_loop_alone_finishes_a_dropped_queue_pair_of_an_srq() {
+    let rig = Rig::new();
+    let channel = rig.device.create_channel().unwrap();
+    let mut server = on_channel(&rig, &channel);
+    let mut srq = rig.pd.create_srq::<Rc>(SrqConfig::new(1)).unwrap();
+    let _no_event = interpose::fail("ibv_get_async_event", libc::EAGAIN);
+    server.cq.arm().unwrap();
+    drop(connect(rig.init::<Rc>(QpConfig::default()), server.init(QpConfig::default().srq(&srq))));
+    while let Err(busy) = srq.close() {
+        srq = busy.into_inner();
+        assert_eq!(channel.wait(PATIENCE).unwrap(), server.cq.id());
+        server.cq.arm().unwrap();
+        assert!(server.cq.poll().unwrap().is_none());
+    }
+}
+
+#[test]
+fn results_that_a_wait_leaves_behind_wake_the_channel() {
+    let rig = Rig::new();
+    let channel = rig.device.create_channel().unwrap();
+    let mut side = on_channel(&rig, &channel);
+    let ((mut a, _b), region) = (side.pair(), rig.exposed(8));
+    a.post_write(1, b"x", region.remote()).unwrap();
+    a.wait_for_sends(&mut side.cq, PATIENCE).unwrap();
+    assert_eq!(channel.poll().unwrap(), Some(side.cq.id()));
+}
+
+#[test]
 fn only_a_solicited_message_wakes_who_asks_for_those() {
     let mut rig = Rig::new();
     let channel = rig.device.create_channel().unwrap();

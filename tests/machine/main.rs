@@ -1,0 +1,56 @@
+//! Tests that change the machine, or count all of its resources. They run one at a time, and only
+//! in the guest.
+
+#[path = "../common/heap.rs"]
+mod heap;
+#[path = "../device/support.rs"]
+mod support;
+
+mod addresses;
+#[cfg(feature = "cm")]
+mod leaks;
+mod limits;
+mod removal;
+
+use std::process::Command;
+use std::sync::{Mutex, MutexGuard};
+use std::time::{Duration, Instant};
+
+/// Hold it for the whole test.
+fn own_the_machine() -> MutexGuard<'static, ()> {
+    static TURN: Mutex<()> = Mutex::new(());
+    assert!(
+        std::env::var_os("QPAIR_GUEST").is_some(),
+        "run this through scripts/rxe-vm: it changes the network"
+    );
+    TURN.lock().unwrap_or_else(|poisoned| poisoned.into_inner())
+}
+
+#[track_caller]
+fn sh(command: &str) -> String {
+    let output = Command::new("sh").args(["-ec", command]).output().unwrap();
+    assert!(output.status.success(), "{command}: {}", String::from_utf8_lossy(&output.stderr));
+    String::from_utf8(output.stdout).unwrap()
+}
+
+/// Runs a command when dropped.
+struct Undo(&'static str);
+
+impl Drop for Undo {
+    fn drop(&mut self) {
+        let _ = Command::new("sh").args(["-c", self.0]).status();
+        eventually(|| {
+            qpair::Device::open_default().is_ok_and(|device| device.gids(1).unwrap().len() == 2)
+        });
+    }
+}
+
+/// The kernel updates ports and GID tables in the background.
+#[track_caller]
+fn eventually(mut holds: impl FnMut() -> bool) {
+    let start = Instant::now();
+    while !holds() {
+        assert!(start.elapsed() < support::PATIENCE, "it never came true");
+        std::thread::sleep(Duration::from_millis(20));
+    }
+}

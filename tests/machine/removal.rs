@@ -1,0 +1,56 @@
+//! Deleting the device under a live connection.
+
+use std::process::Command;
+
+use qpair::*;
+
+use crate::support::*;
+use crate::*;
+
+#[test]
+fn a_deleted_device_gives_errors_and_every_buffer() {
+    let _turn = own_the_machine();
+    let _undo = Undo("rdma link add rxe0 type rxe netdev rxelink");
+    let mut rig = Rig::new();
+    let (pool, region) = (rig.pd.alloc_pool(8, 64).unwrap(), rig.exposed(64));
+    let (mut a, mut b) = rig.pair();
+    #[cfg(feature = "cm")]
+    let mut listener = cm::Listener::<Rc>::bind((local_ip(), 0).into()).unwrap();
+    (0..4).for_each(|tag| b.post_recv(tag, pool.take().unwrap()).unwrap());
+
+    // rxe cannot take a device from its users, so the command waits until they let go.
+    let mut deletion = Command::new("rdma").args(["link", "delete", "rxe0"]).spawn().unwrap();
+    eventually(|| Device::open_default().is_err());
+    #[cfg(feature = "cm")]
+    assert_eq!(listener.wait(PATIENCE).unwrap_err().kind(), ErrorKind::DeviceGone);
+
+    let mut in_flight = 4;
+    let mut fails = || match a.post_write(9, pool.take().unwrap(), region.remote()) {
+        Err(refused) => Some(refused.to_string()),
+        Ok(()) => match rig.cq.wait(std::time::Duration::from_secs(5)) {
+            Ok(done) => {
+                in_flight -= usize::from(done.tag() != 9);
+                done.result().err().map(|error| error.to_string())
+            }
+            Err(error) => Some(error.to_string()),
+        },
+    };
+    println!("traffic: {:?}", (0..3).find_map(|_| fails()));
+    let created =
+        rig.pd.create_qp::<Rc>(&rig.cq, QpConfig::default()).and_then(|qp| Ok(qp.into_init()?));
+    println!("a new queue pair: {:?}", created.unwrap_err());
+
+    drop((a, b));
+    while rig.cq.poll().is_ok_and(|done| done.is_some()) {}
+    println!("{} of 8 buffers are back", pool.available());
+    assert_eq!(pool.available(), 8);
+    #[cfg(feature = "cm")]
+    drop(listener);
+    drop((rig, pool, region));
+    eventually(|| deletion.try_wait().unwrap().is_some());
+    assert!(deletion.wait().unwrap().success());
+
+    let error = Device::open_default().unwrap_err();
+    assert_eq!(error.kind(), ErrorKind::NoDevice);
+    assert_mentions(&error, &["there is no RDMA device", "rdma link add"]);
+}
