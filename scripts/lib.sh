@@ -53,3 +53,16 @@ test_binary() {
     cargo test --no-run --message-format json-render-diagnostics "$@" |
         sed -n '/"kind":\["test"\]/s/.*"executable":"\([^"]*\)".*/\1/p'
 }
+
+# Prints the directory of conda-forge's rdma-core 65, installing it first.
+new_rdma_core() {
+    local prefix=${XDG_CACHE_HOME:-$HOME/.cache}/qpair/rdma-core-65
+    if [ ! -e "$prefix/lib/libibverbs.so.1" ]; then
+        command -v micromamba >/dev/null || {
+            echo "rdma-core 65 comes from conda-forge: install micromamba first." >&2
+            return 2
+        }
+        micromamba create -q -y -p "$prefix" -c conda-forge rdma-core=65 >&2
+    fi
+    echo "$prefix/lib"
+}

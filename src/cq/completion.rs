@@ -1,10 +1,11 @@
 //! The one result of a request.
 
 use std::fmt;
+use std::mem::{self, ManuallyDrop};
 
 use super::status::{CompletionError, Status};
 use crate::memory::Held;
-use crate::ring::{Entry, PLAIN, SILENT};
+use crate::ring::{BUFFER, Entry, PLAIN, SILENT};
 use crate::sys::{self, ibv_wc};
 use crate::{Buffer, Memory, Sender};
 
@@ -39,7 +40,7 @@ pub enum RequestKind {
 impl RequestKind {
     #[inline(always)]
     pub(super) fn of_state(state: u8) -> Self {
-        match state & !(PLAIN | SILENT) {
+        match state & !(PLAIN | BUFFER | SILENT) {
             1 => Self::Send,
             2 => Self::Recv,
             3 => Self::Write,
@@ -90,7 +91,9 @@ impl fmt::Display for RequestKind {
 /// ```
 #[doc(alias = "ibv_wc")]
 pub struct Completion {
-    pub(super) held: Held,
+    /// Dropped by hand, to keep this type's drop small enough to be inlined: a completion whose
+    /// address is taken cannot live in registers.
+    held: ManuallyDrop<Held>,
     tag: u64,
     qp_num: u32,
     /// The slot's state, of which the kind is read only on demand.
@@ -130,17 +133,16 @@ impl Report {
 }
 
 impl Completion {
-    /// The path is the caller's to drop: the fast path knows that there is none.
     #[inline(always)]
     pub(super) fn new(tag: u64, held: Held, state: u8, qp_num: u32, report: Report) -> Self {
-        Self { held, tag, qp_num, state, report, sender: None }
+        Self { held: ManuallyDrop::new(held), tag, qp_num, state, report, sender: None }
     }
 
     /// With all that the fast path leaves out.
     pub(super) fn settle(entry: Entry, state: u8, qp_num: u32, report: Report) -> Self {
         let mut done = Self::new(entry.tag, entry.held, state, qp_num, report);
         let kind = done.kind();
-        match &mut done.held {
+        match &mut *done.held {
             Held::Window(window) => window.settle(kind, report.status == sys::IBV_WC_SUCCESS),
             held if kind == RequestKind::Recv => held.set_received(report.landed()),
             _ => {}
@@ -195,7 +197,7 @@ impl Completion {
 
     /// The request's buffer, if it held one. After a receive its length is what arrived in it.
     pub fn buffer(&self) -> Option<&Buffer> {
-        match &self.held {
+        match &*self.held {
             Held::Buffer(buffer) => Some(buffer),
             _ => None,
         }
@@ -204,17 +206,37 @@ impl Completion {
     /// Takes the request's [buffer](Self::buffer), if it held one.
     #[inline(always)]
     pub fn into_buffer(self) -> Option<Buffer> {
-        match self.held {
+        match self.into_held() {
             Held::Buffer(buffer) => Some(buffer),
-            _ => None,
+            other => {
+                release(other);
+                None
+            }
         }
     }
 
     /// Takes whatever the request held.
     #[inline]
     pub fn into_memory(self) -> Memory {
-        self.held.into()
+        self.into_held().into()
     }
+
+    #[inline(always)]
+    fn into_held(self) -> Held {
+        mem::replace(&mut *ManuallyDrop::new(self).held, Held::None)
+    }
+}
+
+impl Drop for Completion {
+    #[inline(always)]
+    fn drop(&mut self) {
+        release(mem::replace(&mut *self.held, Held::None));
+    }
+}
+
+#[inline(never)]
+fn release(held: Held) {
+    drop(held);
 }
 
 impl Report {

@@ -99,6 +99,8 @@ pub struct Cq {
     poll_has_failed: bool,
     /// Results that are ready, and older than anything fetched.
     backlog: VecDeque<Completion>,
+    /// Empty but for a moment inside `poll`.
+    ready: Option<Completion>,
     chores: Vec<chores::Chore>,
     raw: Vec<sys::ibv_wc>,
     /// A ring without slots, for vacant readers.
@@ -180,6 +182,7 @@ impl Cq {
             has_srq: false,
             poll_has_failed: false,
             backlog: VecDeque::new(),
+            ready: None,
             chores: Vec::new(),
             raw: Vec::new(),
             nowhere: Ring::new(0),

@@ -19,26 +19,31 @@ impl Cq {
     #[doc(alias = "ibv_poll_cq")]
     #[inline(always)]
     pub fn poll(&mut self) -> Result<Option<Completion>> {
-        match self.take_plain() {
-            Some(done) => Ok(Some(done)),
-            None => self.poll_in_full(),
+        loop {
+            if let Some(done) = self.take_plain() {
+                return Ok(Some(done));
+            }
+            if !self.poll_in_full()? {
+                return Ok(self.ready.take());
+            }
         }
     }
 
+    /// True if it fetched new completions; otherwise the next result, if any, is in `ready`.
+    /// Returning that directly would force the fast path's result into memory too.
+    //
     // The backlog is older than anything fetched, so it is filled only when nothing is, or along
     // with all that is. That is why `take_plain` need not look at it.
     #[cold]
     #[inline(never)]
-    fn poll_in_full(&mut self) -> Result<Option<Completion>> {
-        loop {
-            let done = self.backlog.pop_front().or_else(|| self.take_fetched());
-            if done.is_some() || !self.refill()? {
-                return Ok(done);
-            }
-            if let Some(done) = self.take_plain() {
-                return Ok(Some(done));
+    fn poll_in_full(&mut self) -> Result<bool> {
+        if !self.backlog.is_empty() || self.fetched.peek().is_some() {
+            self.ready = self.backlog.pop_front().or_else(|| self.take_fetched());
+            if self.ready.is_some() {
+                return Ok(false);
             }
         }
+        self.refill()
     }
 
     /// Only with no fetched completion left. False if there is nothing new to look at.

@@ -5,13 +5,14 @@ use std::mem;
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
 
 use super::completion::Report;
+use super::fetched::Fetched;
 use super::ledger::{RingName, ring_index};
 use super::mail::{Opened, Source};
 use super::status::{DISCARDED, FLUSH_REQUESTED};
 use super::{Completion, Cq, Sender, Status};
 use crate::RequestKind;
 use crate::memory::Held;
-use crate::ring::{Entry, GRH_LEN, PLAIN, Position, SILENT};
+use crate::ring::{BUFFER, Entry, GRH_LEN, PLAIN, Position, SILENT};
 use crate::sys::{self, ibv_wc};
 
 /// QP numbers have 24 bits.
@@ -46,38 +47,61 @@ pub(super) enum Owner {
 }
 
 impl Cq {
-    /// The common case: a success, for a request that needs no further work.
+    /// The common case: a success, for a request that needs no further work. Each arm builds its
+    /// own result, so that the caller's checks of it fold away.
     #[inline(always)]
     pub(super) fn take_plain(&mut self) -> Option<Completion> {
-        let wc = self.fetched.peek()?;
+        const RECEIVE_BUFFER: u8 = PLAIN | BUFFER | RequestKind::Recv as u8;
+
+        let wc = self.fetched.peek_or_end();
         let reader = self.readers.get_mut(ring_index(wc.wr_id))?;
-        let (at, qp_num) = (reader.at, reader.qp_num);
+        let (at, qp_num, report) = (reader.at, reader.qp_num, Report::of_success(wc));
         if wc.status != sys::IBV_WC_SUCCESS || wc.qp_num != qp_num {
             return None;
         }
+        let is_named = wc.wr_id == at.id();
         // SAFETY: a reader keeps its ring alive, and the CQ that of the vacant ones.
         let state = unsafe { at.state() };
-        if state & PLAIN == 0 {
+        if !is_named
+            && (state & SILENT == 0
+                || !(self.fetched.is_settling() || reader.settles(&mut self.fetched)))
+        {
             return None;
         }
-        let report = Report::of_success(wc);
-        if wc.wr_id == at.id() {
-            self.fetched.advance();
-        } else if state & SILENT == 0 || !self.fetched.is_settling() {
-            return None;
-        }
-        // SAFETY: the slot has a value, so it is not the wall. The device has completed this
-        // request, or a later one that stands for it, as `take_from_ring` has checked.
-        let Entry { tag, mut held, path } = unsafe {
-            reader.at = at.next();
-            at.take()
+        let fetched = &mut self.fetched;
+        // SAFETY: each arm has seen a value in the slot, so it is not the wall. The device has
+        // completed this request, or a later one that stands for it. The completion names a ring,
+        // so it is not the end.
+        let mut take = move || unsafe {
+            if is_named {
+                fetched.advance_unchecked();
+            }
+            reader.at.advance(at);
+            let Entry { tag, held, path } = at.take();
+            // A plain request has none.
+            mem::forget(path);
+            (tag, held)
         };
-        // A plain request has none.
-        mem::forget(path);
-        if state == PLAIN | RequestKind::Recv as u8 {
-            held.set_received(report.landed());
+        // SAFETY: only used under `BUFFER`, which says what the slot holds.
+        let buffer = |held: Held| unsafe { held.into_buffer_unchecked() };
+
+        if state == RECEIVE_BUFFER {
+            if report.opcode != sys::IBV_WC_RECV {
+                return None;
+            }
+            let (tag, held) = take();
+            let mut buffer = buffer(held);
+            buffer.set_received(report.byte_len);
+            Some(Completion::new(tag, Held::Buffer(buffer), state, qp_num, report))
+        } else if state & BUFFER != 0 {
+            let (tag, held) = take();
+            Some(Completion::new(tag, Held::Buffer(buffer(held)), state, qp_num, report))
+        } else if state & PLAIN != 0 {
+            let (tag, held) = take();
+            Some(Completion::new(tag, held, state, qp_num, report))
+        } else {
+            None
         }
-        Some(Completion::new(tag, held, state, qp_num, report))
     }
 
     /// The next result among the fetched completions. Those of no known request are dropped.
@@ -179,7 +203,6 @@ impl Cq {
             Err(DISCARDED)
         } else {
             // Had it failed or been flushed, it would have a completion of its own.
-            self.fetched.mark_settling();
             Err(sys::IBV_WC_SUCCESS)
         };
         // SAFETY: the device has completed this request, or it is unsignaled and the device has
@@ -246,6 +269,25 @@ impl Cq {
                 self.members.remove(&qp_num);
             }
         }
+    }
+}
+
+impl Reader {
+    /// Whether the first completion names a request in this ring. If so it is marked, since it
+    /// stands for every unsignaled one before that.
+    #[cold]
+    #[inline]
+    fn settles(&self, fetched: &mut Fetched) -> bool {
+        let wr_id = fetched.peek_or_end().wr_id;
+        let ring = self.open.as_ref().filter(|_| wr_id >> 32 == self.at.id() >> 32);
+        // SAFETY: the position is of the reader's ring.
+        let named = ring
+            .and_then(|ring| ring.source.books.ring.find(wr_id))
+            .is_some_and(|at| unsafe { at.state() } != 0);
+        if named {
+            fetched.mark_settling();
+        }
+        named
     }
 }
 

@@ -160,14 +160,17 @@ impl Buffer {
 
     /// The whole buffer or the bytes in use, for a request in `pd`; `None` if not registered there.
     #[inline(always)]
-    pub(crate) fn sge(&mut self, pd: usize, whole: bool) -> Option<ibv_sge> {
+    pub(crate) fn sge(&mut self, pd: usize, whole: bool) -> Option<&mut ibv_sge> {
         if self.piece().pd != pd && !Self::switch_domain(self.piece_mut(), pd) {
             return None;
         }
-        Some(if whole { self.piece().whole } else { self.piece().used })
+        let piece = self.piece_mut();
+        Some(if whole { &mut piece.whole } else { &mut piece.used })
     }
 
+    // Visible to the caller, so that it needs no landing pad for this.
     #[cold]
+    #[inline]
     fn switch_domain(piece: &mut Piece, pd: usize) -> bool {
         // SAFETY: the piece holds a count of its slab.
         let registrations = unsafe { &(*piece.slab).registrations };

@@ -126,11 +126,17 @@ pub enum KindTag {
 }
 
 /// `Memory` packed into 24 bytes. Conversions only move, which the queues rely on.
+///
+/// The fixed layout has whole words and the pointer in one place, so it can live in registers.
 #[allow(missing_debug_implementations, reason = "public only for the sealed traits")]
+#[repr(u32)]
 pub enum Held {
     Buffer(Buffer),
     None,
-    Region { kind: KindTag, len: u32, offset: usize, registration: Arc<Registration> },
+    // The length, the registration and the offset.
+    ReadOnly(u32, Arc<Registration>, usize),
+    Exposed(u32, Arc<Registration>, usize),
+    DmaBuf(u32, Arc<Registration>, usize),
     List(SgList),
     Window(Window),
 }
@@ -139,11 +145,26 @@ impl Held {
     /// The region was checked to be no longer than `MAX_PIECE`.
     #[inline]
     pub(crate) fn region<K: RegionKind>(region: Region<K>) -> Self {
-        let Region { registration, offset, len, .. } = region;
-        Self::Region { kind: K::TAG, len: len as u32, offset, registration }
+        let variant = match K::TAG {
+            KindTag::ReadOnly => Self::ReadOnly,
+            KindTag::Exposed => Self::Exposed,
+            KindTag::DmaBuf => Self::DmaBuf,
+        };
+        variant(region.len as u32, region.registration, region.offset)
     }
 
-    #[inline]
+    /// # Safety
+    /// It is a `Buffer`.
+    #[allow(unsafe_code)]
+    #[inline(always)]
+    pub(crate) unsafe fn into_buffer_unchecked(self) -> Buffer {
+        match self {
+            Self::Buffer(buffer) => buffer,
+            // SAFETY: passed on from the caller.
+            _ => unsafe { std::hint::unreachable_unchecked() },
+        }
+    }
+
     pub(crate) fn set_received(&mut self, len: u32) {
         match self {
             Self::Buffer(buffer) => buffer.set_received(len),
@@ -159,13 +180,11 @@ impl From<Held> for Memory {
         match held {
             Held::None => Self::None,
             Held::Buffer(buffer) => Self::Buffer(buffer),
+            Held::ReadOnly(len, of, at) => Self::ReadOnly(Region::from_parts(of, at, len as usize)),
+            Held::Exposed(len, of, at) => Self::Exposed(Region::from_parts(of, at, len as usize)),
+            Held::DmaBuf(len, of, at) => Self::DmaBuf(Region::from_parts(of, at, len as usize)),
             Held::List(list) => Self::List(list),
             Held::Window(window) => Self::Window(window),
-            Held::Region { kind, len, offset, registration: of } => match kind {
-                KindTag::ReadOnly => Self::ReadOnly(Region::from_parts(of, offset, len as usize)),
-                KindTag::Exposed => Self::Exposed(Region::from_parts(of, offset, len as usize)),
-                KindTag::DmaBuf => Self::DmaBuf(Region::from_parts(of, offset, len as usize)),
-            },
         }
     }
 }

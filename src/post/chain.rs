@@ -1,6 +1,7 @@
 //! Many requests, linked for one call into the provider.
 #![allow(unsafe_code)]
 
+use std::mem::ManuallyDrop;
 use std::ptr::null_mut;
 use std::slice;
 
@@ -21,9 +22,15 @@ pub(super) struct Chain<W> {
 }
 
 impl<W: WorkRequest> Chain<W> {
+    #[inline(always)]
+    fn count_before(&self, wr: *mut W) -> usize {
+        (wr.addr() - self.wrs.as_ptr().addr()) / size_of::<W>()
+    }
+
     #[cold]
     fn grow(&mut self, stride: usize) {
         let len = (self.wrs.len() * 2).max(16);
+        let old = self.sges.as_mut_ptr_range();
         self.wrs.resize(len, W::default());
         self.sges.resize(len * stride, ibv_sge::default());
         let (wrs, sges) = (self.wrs.as_mut_ptr(), self.sges.as_mut_ptr());
@@ -32,11 +39,10 @@ impl<W: WorkRequest> Chain<W> {
             let wr = unsafe { &mut *wrs.add(index) };
             // The last link dangles; `submit` always ends the list at or before it.
             wr.set_next(wrs.wrapping_add(index + 1));
-            let count = wr.sge_count();
-            wr.set_sges(
-                if count == 0 { null_mut() } else { sges.wrapping_add(index * stride) },
-                count,
-            );
+            let (list, count) = wr.sges();
+            if old.contains(&list) {
+                wr.set_sges(sges.wrapping_add(index * stride), count);
+            }
         }
     }
 }
@@ -52,6 +58,7 @@ pub(super) struct Staged<'q, W: WorkRequest> {
     wr: *mut W,
     sges: *mut ibv_sge,
     end: *mut W,
+    stride: usize,
 }
 
 // SAFETY: the pointers lead into the queue, which is borrowed exclusively and is `Send`.
@@ -61,7 +68,7 @@ impl<'q, W: WorkRequest> Staged<'q, W> {
     #[inline(always)]
     pub fn new(queue: &'q mut Queue<W>) -> Self {
         let (wr, sges, end) = Self::cursors(queue, 0);
-        Self { at: queue.at, wr, sges, end, queue }
+        Self { at: queue.at, wr, sges, end, stride: queue.sges.len(), queue }
     }
 
     #[inline(always)]
@@ -73,7 +80,7 @@ impl<'q, W: WorkRequest> Staged<'q, W> {
 
     #[inline(always)]
     pub fn len(&self) -> usize {
-        (self.wr.addr() - self.queue.chain.wrs.as_ptr().addr()) / size_of::<W>()
+        self.queue.chain.count_before(self.wr)
     }
 
     #[inline]
@@ -83,8 +90,10 @@ impl<'q, W: WorkRequest> Staged<'q, W> {
 
     /// Borrowed bytes in `work` must outlive `submit`.
     #[inline(always)]
-    pub fn push<K: Work<Wr = W>>(&mut self, tag: u64, mut work: K) -> Outcome<K::Memory> {
-        let stride = self.queue.sges.len();
+    pub fn push<K: Work<Wr = W>>(&mut self, tag: u64, work: K) -> Outcome<K::Memory> {
+        let stride = self.stride;
+        // Without a landing pad for it, it can live in registers.
+        let mut work = ManuallyDrop::new(work);
         if self.wr == self.end {
             rarely();
             let used = self.queue.chain.wrs.len();
@@ -102,7 +111,7 @@ impl<'q, W: WorkRequest> Staged<'q, W> {
         } else {
             Err(self.queue.why_full())
         };
-        let (memory, path) = work.into_held();
+        let (memory, path) = ManuallyDrop::into_inner(work).into_held();
         let state = match described {
             Ok(state) => state,
             Err(reason) => return Err(Refused::new(reason, memory.give_back())),
@@ -120,7 +129,7 @@ impl<'q, W: WorkRequest> Staged<'q, W> {
     /// Ends the staging. What was staged must now go to `Queue::submit`.
     #[inline(always)]
     pub fn finish(self) -> (&'q mut Queue<W>, usize, Position) {
-        let this = std::mem::ManuallyDrop::new(self);
+        let this = ManuallyDrop::new(self);
         // SAFETY: `this` is not used or dropped afterwards, so the borrow has one holder.
         (unsafe { std::ptr::read(&this.queue) }, this.len(), this.at)
     }
@@ -129,8 +138,7 @@ impl<'q, W: WorkRequest> Staged<'q, W> {
 impl<W: WorkRequest> Drop for Staged<'_, W> {
     #[inline(always)]
     fn drop(&mut self) {
-        let staged = self.len();
-        self.queue.take_back(0, staged);
+        self.queue.abandon(self.wr);
     }
 }
 
@@ -181,6 +189,13 @@ impl<W: WorkRequest> Queue<W> {
             posted
         };
         posted.map_err(|(errno, bad)| (errno, (from..count).find(|&i| wrs.wrapping_add(i) == bad)))
+    }
+
+    /// Drops what was staged before `end`.
+    #[cold]
+    #[inline(never)]
+    fn abandon(&mut self, end: *mut W) {
+        self.take_back(0, self.chain.count_before(end));
     }
 
     /// Empties the slots of the staged requests `from..count`, which the device never got.

@@ -34,9 +34,18 @@ pub trait Writable: Postable {}
 
 pub trait Local: Sized {
     const INLINE: bool = false;
+    const MAY_BE_LIST: bool = false;
+    /// `hold` gives a `Held::Buffer`. The poller relies on it.
+    const IS_BUFFER: bool = false;
 
     /// Adds this memory's elements. They must stay valid wherever `self` is moved.
     fn gather(&mut self, into: &mut Gather<'_>) -> Result<(), PostError>;
+
+    /// Like `gather`, for memory that is the whole list.
+    #[inline(always)]
+    fn gather_alone(&mut self, into: &mut Gather<'_>) -> Result<(), PostError> {
+        self.gather(into)
+    }
 
     /// Must only move: the queue keeps a bitwise copy of `self`, for the case of a refusal.
     fn hold(self) -> Held;
@@ -60,6 +69,10 @@ pub enum Use {
 #[allow(missing_debug_implementations, reason = "public only for the sealed traits")]
 pub struct Gather<'s> {
     sges: &'s mut [ibv_sge],
+    /// `sges`, or a single element elsewhere. For an empty list it is null, as irdma wants.
+    list: *mut ibv_sge,
+    /// The address of the last element's memory.
+    address: u64,
     count: usize,
     /// Elements at the front that are not the user's.
     hidden: usize,
@@ -71,7 +84,7 @@ pub struct Gather<'s> {
 impl<'s> Gather<'s> {
     #[inline(always)]
     pub(super) fn new(sges: &'s mut [ibv_sge], pd: usize, usage: Use) -> Self {
-        Self { sges, count: 0, hidden: 0, len: 0, pd, usage }
+        Self { sges, list: null_mut(), address: 0, count: 0, hidden: 0, len: 0, pd, usage }
     }
 
     #[inline(always)]
@@ -97,9 +110,15 @@ impl<'s> Gather<'s> {
             return Err(PostError::TooManySges { limit: (self.count - self.hidden) as u32 });
         };
         *place = sge;
-        self.count += 1;
-        self.len += u64::from(sge.length);
+        self.tally(&sge);
+        self.list = self.sges.as_mut_ptr();
         Ok(())
+    }
+
+    #[inline(always)]
+    fn tally(&mut self, sge: &ibv_sge) {
+        (self.count, self.address) = (self.count + 1, sge.addr);
+        self.len += u64::from(sge.length);
     }
 
     #[inline(always)]
@@ -108,15 +127,18 @@ impl<'s> Gather<'s> {
     }
 
     #[inline(always)]
-    pub(super) fn elements(&self) -> &[ibv_sge] {
-        &self.sges[..self.count]
+    pub(super) fn count(&self) -> usize {
+        self.count
+    }
+
+    #[inline(always)]
+    pub(super) fn last_address(&self) -> u64 {
+        self.address
     }
 
     #[inline(always)]
     pub(super) fn attach_to(self, request: &mut impl WorkRequest) {
-        // irdma wants a null pointer for an empty list.
-        let list = if self.count == 0 { null_mut() } else { self.sges.as_mut_ptr() };
-        request.set_sges(list, self.count as i32);
+        request.set_sges(self.list, self.count as i32);
     }
 }
 
@@ -126,12 +148,28 @@ impl<'s> Gather<'s> {
 pub(crate) fn rarely() {}
 
 impl Local for Buffer {
+    const IS_BUFFER: bool = true;
+
+    /// Names the buffer's own element, which does not move with it. A provider has read a
+    /// request's list before the device can complete it.
     #[inline(always)]
-    fn gather(&mut self, into: &mut Gather<'_>) -> Result<(), PostError> {
+    fn gather_alone(&mut self, into: &mut Gather<'_>) -> Result<(), PostError> {
         let whole = into.usage == Use::Receive;
         let sge = self.sge(into.pd, whole).ok_or(PostError::ForeignPd)?;
         // The capacity is never 0.
-        if whole { into.push(sge) } else { into.push_unless_empty(sge) }
+        if whole || sge.length != 0 {
+            into.tally(sge);
+            into.list = sge;
+        } else {
+            rarely();
+        }
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn gather(&mut self, into: &mut Gather<'_>) -> Result<(), PostError> {
+        let whole = into.usage == Use::Receive;
+        into.push_unless_empty(*self.sge(into.pd, whole).ok_or(PostError::ForeignPd)?)
     }
 
     #[inline(always)]
@@ -156,6 +194,8 @@ impl<K: RegionKind> Local for Region<K> {
 }
 
 impl Local for SgList {
+    const MAY_BE_LIST: bool = true;
+
     fn gather(&mut self, into: &mut Gather<'_>) -> Result<(), PostError> {
         self.iter_mut().try_for_each(|piece| match piece {
             Memory::List(_) => Err(PostError::NotData),
@@ -170,6 +210,8 @@ impl Local for SgList {
 }
 
 impl Local for Memory {
+    const MAY_BE_LIST: bool = true;
+
     fn gather(&mut self, into: &mut Gather<'_>) -> Result<(), PostError> {
         match self {
             Self::None => Ok(()),

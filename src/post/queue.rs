@@ -83,8 +83,9 @@ impl<W: WorkRequest> Queue<W> {
         if self.books.out_of_order.load(Acquire) { self.books.ring.occupied() } else { quick }
     }
 
-    #[cold]
+    #[inline(always)]
     pub(super) fn why_full(&self) -> PostError {
+        rarely();
         self.closed.unwrap_or(PostError::QueueFull)
     }
 
@@ -148,7 +149,7 @@ impl<W: WorkRequest> Queue<W> {
         // moves; of its copy and `memory`, `failed` or the end of this function forgets one.
         // The request names only memory that the slot now keeps, or inline bytes still borrowed.
         let posted = unsafe {
-            self.at = at.next();
+            self.at.advance(at);
             at.put(state, Entry { tag, held: ptr::read(&*memory).hold(), path });
             self.post.call(&raw mut self.wr)
         };

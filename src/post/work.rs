@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::local::{Gather, Use, rarely};
 use super::request::Target;
-use crate::ring::{GRH_LEN, PLAIN, Position, SILENT};
+use crate::ring::{BUFFER, GRH_LEN, PLAIN, Position, SILENT};
 use crate::sys::{self, WorkRequest, ibv_recv_wr, ibv_send_wr, ibv_sge};
 use crate::{
     Access, PostError, Postable, Rc, RemoteSlice, Request, RequestKind, Transport, Window,
@@ -62,10 +62,12 @@ impl<M: Postable> Work for Receive<M> {
         if let (true, Some((start, lkey))) = (self.datagram, limits.headers) {
             let addr = start + (at.index() * GRH_LEN) as u64;
             gather.push_hidden(ibv_sge { addr, length: GRH_LEN as u32, lkey })?;
+            self.memory.gather(&mut gather)?;
+        } else {
+            self.memory.gather_alone(&mut gather)?;
         }
-        self.memory.gather(&mut gather)?;
         gather.attach_to(wr);
-        Ok(RequestKind::Recv as u8 | if self.datagram { 0 } else { PLAIN })
+        Ok(RequestKind::Recv as u8 | if self.datagram || M::MAY_BE_LIST { 0 } else { plain::<M>() })
     }
 
     #[inline(always)]
@@ -88,9 +90,9 @@ impl<T: Transport, M: Postable> Work for Request<T, M> {
     ) -> Result<u8, PostError> {
         let fetches = !matches!(self.kind, RequestKind::Send | RequestKind::Write);
         let mut gather = Gather::new(sges, limits.pd, if fetches { Use::Fill } else { Use::Read });
-        self.memory.gather(&mut gather)?;
+        self.memory.gather_alone(&mut gather)?;
         let len = gather.len();
-        let mut plain = PLAIN;
+        let mut plain = plain::<M>();
 
         if M::INLINE {
             require(len <= limits.max_inline.into(), || PostError::InlineTooLong {
@@ -114,9 +116,7 @@ impl<T: Transport, M: Postable> Work for Request<T, M> {
                 if fetches {
                     let limit = limits.max_read_sge;
                     require(limits.read_depth > 0, || PostError::ZeroReadDepth)?;
-                    require(gather.elements().len() <= limit as usize, || {
-                        PostError::TooManySges { limit }
-                    })?;
+                    require(gather.count() <= limit as usize, || PostError::TooManySges { limit })?;
                 }
                 wr.wr.rdma.remote_addr = remote.address();
                 wr.wr.rdma.rkey = remote.key();
@@ -173,6 +173,10 @@ impl Work for Marker {
     }
 }
 
+const fn plain<M: Postable>() -> u8 {
+    if M::IS_BUFFER { PLAIN | BUFFER } else { PLAIN }
+}
+
 #[inline(always)]
 fn require(holds: bool, otherwise: impl FnOnce() -> PostError) -> Result<(), PostError> {
     if holds {
@@ -193,10 +197,10 @@ fn check_remote(remote: RemoteSlice, len: u64, needed: Access) -> Result<(), Pos
 fn check_atomic(limits: &Limits, remote: RemoteSlice, local: &Gather<'_>) -> Result<(), PostError> {
     require(limits.atomics, || PostError::NoAtomics)?;
     require(limits.read_depth > 0, || PostError::ZeroReadDepth)?;
-    let &[ibv_sge { addr, length: 8, .. }] = local.elements() else {
-        return Err(PostError::AtomicLength { len: local.len() });
-    };
-    for address in [remote.address(), addr] {
+    require((local.count(), local.len()) == (1, 8), || PostError::AtomicLength {
+        len: local.len(),
+    })?;
+    for address in [remote.address(), local.last_address()] {
         require(address % 8 == 0, || PostError::UnalignedAtomic { address })?;
     }
     check_remote(remote, 8, Access::ATOMIC)

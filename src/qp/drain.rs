@@ -49,8 +49,9 @@ impl<S: State, T: Transport> Qp<S, T> {
     /// No result is consumed: those of all queue pairs stay in `cq`, to be polled.
     ///
     /// # Errors
-    /// [`TimedOut`](crate::ErrorKind::TimedOut): rxe on Linux 6.1 never flushes a receive that was
-    /// posted after the queue pair failed. [`into_reset`](Self::into_reset) gives those back.
+    /// [`TimedOut`](crate::ErrorKind::TimedOut): rxe flushes a receive that was posted after the
+    /// queue pair failed only on [`into_error`](Self::into_error), not on `refresh`.
+    /// [`into_reset`](Self::into_reset) gives back whatever is left.
     pub fn drain(&mut self, cq: &mut Cq, timeout: Duration) -> Result<()>
     where
         S: Is<Errored>,

@@ -108,6 +108,11 @@ impl Core {
         // If it failed by itself, its flushes are not ones that the user asked for.
         let from = self.state;
         match self.observe() {
+            // rxe flushes a receive that was posted after the failure only at the next modify.
+            Ok(QpState::Errored) if self.receives.pending() > 0 => {
+                let again = self.transition(QpState::Errored, Change::default());
+                return if self.state == QpState::Errored { Ok(()) } else { again };
+            }
             Ok(QpState::Errored) => {
                 #[cfg(feature = "tracing")]
                 self.trace(from, QpState::Errored, &Change::default(), None);

@@ -40,8 +40,11 @@ pub struct Entry {
 }
 
 /// A slot's state is the request's kind, with this bit if the poller's fast path can finish it:
-/// no path, no routing header, no window.
+/// no path, no routing header, no window, no list to receive into.
 pub(crate) const PLAIN: u8 = 0x80;
+
+/// With `PLAIN`: the request holds a `Held::Buffer`.
+pub(crate) const BUFFER: u8 = 0x20;
 
 /// The request is unsignaled, so a later completion of its queue stands for it.
 pub(crate) const SILENT: u8 = 0x40;

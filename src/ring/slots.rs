@@ -10,8 +10,9 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use super::cell::{AtomicU8, UnsafeCell};
 
 const FREE: u8 = 0;
-/// The state of the slot past the end, which is never free and never has a value.
-const WALL: u8 = 0x7f;
+/// The state of the slot past the end, which is never free and never has a value. It has none
+/// of the flags that the poller looks for.
+const WALL: u8 = 0x1f;
 
 struct Slot<T> {
     value: UnsafeCell<MaybeUninit<T>>,
@@ -180,8 +181,17 @@ impl<T> Position<T> {
     }
 
     /// # Safety
+    /// As `next`, and `copy` equals `self`.
+    #[inline(always)]
+    pub unsafe fn advance(&mut self, copy: Self) {
+        // The copy is in registers, whereas `self` would be loaded again after an atomic access.
+        // SAFETY: passed on from the caller.
+        self.id = unsafe { copy.next() }.id;
+    }
+
+    /// # Safety
     /// The ring is alive, the caller is its only poster and has seen this slot free, and `state`
-    /// is neither 0 nor 0x7f.
+    /// is neither 0 nor 0x1f.
     #[inline(always)]
     pub unsafe fn put(self, state: u8, value: T) {
         // SAFETY: a free slot belongs to the poster.

@@ -117,7 +117,7 @@ impl Srq {
 pub(crate) trait WorkRequest: Copy + Default {
     fn id(&self) -> u64;
     fn set_id(&mut self, id: u64);
-    fn sge_count(&self) -> c_int;
+    fn sges(&self) -> (*mut ibv_sge, c_int);
     fn set_next(&mut self, next: *mut Self);
     fn set_sges(&mut self, list: *mut ibv_sge, count: c_int);
 }
@@ -129,8 +129,8 @@ macro_rules! work_request {
                 self.wr_id
             }
 
-            fn sge_count(&self) -> c_int {
-                self.num_sge
+            fn sges(&self) -> (*mut ibv_sge, c_int) {
+                (self.sg_list, self.num_sge)
             }
 
             #[inline]

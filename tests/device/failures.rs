@@ -76,6 +76,19 @@ fn an_unsignaled_tail_that_had_finished_is_done_and_not_flushed() {
 }
 
 #[test]
+fn a_receive_posted_after_the_failure_is_flushed_too() {
+    let mut rig = Rig::new();
+    let (mut a, _b) = rig.pair();
+    a.post_write(1, b"x", wrong_key()).unwrap();
+    assert_eq!(status(&rig.next()), Status::RemoteAccess);
+    std::thread::sleep(2 * BRIEFLY);
+    a.post_recv(2, rig.buffer(b"late")).unwrap();
+    let mut a = a.into_error().unwrap();
+    a.drain(&mut rig.cq, PATIENCE).unwrap();
+    assert_eq!(status(&rig.next()), Status::Flushed);
+}
+
+#[test]
 fn reset_and_drop_give_back_what_they_discard_after_what_had_completed() {
     for reset in [true, false] {
         let mut rig = Rig::new();

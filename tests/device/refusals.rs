@@ -21,6 +21,7 @@ macro_rules! refused {
 
 #[test]
 fn bad_requests_come_back_and_leave_the_queue_usable() {
+    let _port = interpose::on_port(|port| port.max_msg_sz = 1 << 16);
     let mut rig = Rig::new();
     let (mut a, mut b) = rig.pair();
     let (region, buffer) = (rig.exposed(64), |len| rig.pd.alloc(len).unwrap());

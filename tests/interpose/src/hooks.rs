@@ -1,4 +1,5 @@
 //! What a test can change.
+#![allow(clippy::unused_unit, reason = "the macro gives every hook a result")]
 
 use std::cell::{Cell, RefCell};
 use std::ffi::c_int;
