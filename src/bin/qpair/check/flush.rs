@@ -1,0 +1,162 @@
+//! What becomes of requests when a queue pair fails.
+
+use std::time::{Duration, Instant};
+
+use qpair::{AnyQp, Completion, Device, ErrorKind, Errored, Event, Events, Qp, QpState, Rc};
+use qpair::{RequestKind, Rts, Srq, SrqConfig, TransportKind};
+
+use super::report::{Answer, Grade, Outcome};
+use super::rig::{DEPTH, Rig, config, moved};
+use super::steps::is_flush;
+use super::stop::{Stop, Tried};
+use super::traffic::{LEN, collect, next};
+use super::wire::Wire;
+
+/// For what some drivers never deliver.
+const A_WHILE: Duration = Duration::from_secs(1);
+const REQUESTS: u64 = 3;
+
+pub struct Found {
+    pub answer: Answer,
+    pub grade: Grade,
+    pub detail: Option<String>,
+}
+
+impl Found {
+    fn ok(answer: Answer) -> Self {
+        Self { answer, grade: Grade::Ok, detail: None }
+    }
+
+    /// Short of the contract, in a way that qpair makes up for.
+    fn quirk(answer: Answer, detail: impl ToString) -> Self {
+        Self { answer, grade: Grade::Quirk, detail: Some(detail.to_string()) }
+    }
+
+    /// "No" if `result` is the device's fault.
+    fn unless_wrong(result: Tried) -> Tried<Self> {
+        match result {
+            Ok(()) => Ok(Self::ok(Answer::Yes)),
+            Err(stop) if stop.grade() == Grade::Wrong => {
+                Ok(Self { answer: Answer::No, grade: Grade::Wrong, detail: Some(stop.detail) })
+            }
+            Err(stop) => Err(stop),
+        }
+    }
+}
+
+/// Moves a queue pair with outstanding requests to ERR, and gives their results. Only RC can hold
+/// sends back, by a peer without receives.
+fn flush<T: Wire>(rig: &mut Rig<T>) -> Tried<(Qp<Errored, T>, Vec<Completion>)> {
+    let mut qp: Qp<Rts, T> = rig.ready()?;
+    let peer: qpair::Endpoint = rig.peer()?.endpoint();
+    for tag in 0..REQUESTS {
+        qp.post_recv(tag, rig.pd.alloc(LEN)?)?;
+        if T::KIND == TransportKind::Rc {
+            T::post(&mut qp, tag, rig.pd.alloc(LEN)?, &peer, None)?;
+        }
+    }
+    let posted: usize = qp.pending_sends() + qp.pending_receives();
+    let qp: Qp<Errored, T> = moved(QpState::Rts, qp.into_error())?;
+    Ok((qp, collect(&mut rig.cq, posted)?))
+}
+
+pub fn all_returned<T: Wire>(device: &Device) -> Tried<Found> {
+    Found::unless_wrong(flush::<T>(&mut Rig::new(device)?).and_then(|(_, all)| {
+        // The first send may have run out of retries just before.
+        let expected = |done: &Completion| -> bool {
+            is_flush(done)
+                || (done.kind(), done.tag()) == (RequestKind::Send, 0) && done.result().is_err()
+        };
+        if all.iter().all(expected) {
+            return Ok(());
+        }
+        Err(Stop::failed(format!("flushes were due, and these came: {all:?}")))
+    }))
+}
+
+pub fn order(device: &Device) -> Tried<Found> {
+    let (_, all) = flush::<Rc>(&mut Rig::new(device)?)?;
+    let mut runs: Vec<RequestKind> = all.iter().map(Completion::kind).collect();
+    runs.dedup();
+    Ok(Found::ok(match runs[..] {
+        [RequestKind::Send, RequestKind::Recv] => Answer::SendsFirst,
+        [RequestKind::Recv, RequestKind::Send] => Answer::ReceivesFirst,
+        _ => Answer::Mixed,
+    }))
+}
+
+/// `Qp<Errored>` takes no receives, so this one has to fail while its type says RTS.
+pub fn late_receive(device: &Device) -> Tried<Found> {
+    let mut rig: Rig<Rc> = Rig::new(device)?;
+    let mut qp: Qp<Rts> = rig.ready()?;
+    let too_short: qpair::Buffer = rig.pd.alloc(1)?;
+    rig.peer()?.post_recv(0, too_short)?;
+    qp.post_send(0, rig.pd.alloc(LEN)?)?;
+    let results: Vec<Completion> = collect(&mut rig.cq, 2)?;
+
+    // The completion can overtake the change of state.
+    let start = Instant::now();
+    while qp.query_state()? != QpState::Errored {
+        if start.elapsed() > A_WHILE {
+            let detail = format!("a send too long for its receive left {qp:?}, with {results:?}");
+            return Err(Stop::new(Outcome::WrongState, detail));
+        }
+        std::thread::sleep(Duration::from_millis(5));
+    }
+    // A flush that is still running would take the receive along.
+    std::thread::sleep(Duration::from_millis(50));
+
+    if let Err(refused) = qp.post_recv(1, rig.pd.alloc(LEN)?) {
+        return Ok(Found::quirk(Answer::Refused, refused));
+    }
+    match next(&mut rig.cq, A_WHILE)? {
+        Some(done) if is_flush(&done) => Ok(Found::ok(Answer::Yes)),
+        Some(done) => Err(Stop::failed(format!("a flush was due, and this came: {done:?}"))),
+        None => Ok(Found::quirk(Answer::No, "its buffer comes back only at RESET or the drop")),
+    }
+}
+
+pub fn reuse<T: Wire>(device: &Device) -> Tried<Found> {
+    let mut rig: Rig<T> = Rig::new(device)?;
+    let mut qp: Qp<Rts, T> = rig.ready()?;
+    // So that sequence numbers and queue positions have moved.
+    rig.exchange(&mut qp, false)?;
+    let qp: AnyQp<T> = rig.step(qp.into(), QpState::Errored)?;
+    let again: Tried = rig.step(qp, QpState::Reset).and_then(|qp| {
+        let mut qp: Qp<Rts, T> = rig.walk_to_rts(qp)?;
+        rig.exchange(&mut qp, false)
+    });
+    match again {
+        Err(stop) if stop.grade() == Grade::NotReachable => {
+            Ok(Found::quirk(Answer::Refused, stop.detail))
+        }
+        other => Found::unless_wrong(other),
+    }
+}
+
+pub fn last_wqe(device: &Device) -> Tried<Found> {
+    if device.info().max_srq_wr == 0 {
+        return Err(Stop::new(Outcome::NotReachable, "the device has no shared receive queues"));
+    }
+    let mut rig: Rig<Rc> = Rig::new(device)?;
+    let mut srq: Srq = rig.pd.create_srq::<Rc>(SrqConfig::new(DEPTH)).map_err(Stop::lacking)?;
+    srq.post_recv(0, rig.pd.alloc(LEN)?)?;
+    let qp: AnyQp = rig.create(config().srq(&srq))?.into();
+    let qp: AnyQp = rig.walk(qp, QpState::Rts)?;
+
+    // An earlier trial's queue pair may have had the same number.
+    let mut events: Events = device.events()?;
+    while events.poll()?.is_some() {}
+    let qp: AnyQp = rig.step(qp, QpState::Errored)?;
+    let start = Instant::now();
+    while let Some(left) = A_WHILE.checked_sub(start.elapsed()) {
+        match events.wait(left) {
+            Ok(event) if event == Event::LastReceiveReached(qp.qp_num()) => {
+                return Ok(Found::ok(Answer::Yes));
+            }
+            Err(error) if error.kind() != ErrorKind::TimedOut => return Err(error.into()),
+            _ => {}
+        }
+    }
+    Ok(Found::quirk(Answer::No, "qpair waits a fixed time for the SRQ's receives instead"))
+}
