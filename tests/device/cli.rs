@@ -1,1 +1,242 @@
-//! Filled in together with the programs that it tests.
+//! The `qpair` program, run as its users run it.
+
+use std::fs::File;
+use std::process::{Command, Output, Stdio};
+
+use qpair::Device;
+use serde_json::{Value, json};
+
+use crate::support::{assert_mentions, local_ip, preload};
+
+const QPAIR: &str = env!("CARGO_BIN_EXE_qpair");
+
+fn qpair(arguments: &[&str]) -> Command {
+    let mut command = Command::new(QPAIR);
+    command.args(arguments);
+    command
+}
+
+fn imitating(driver: &str, arguments: &[&str]) -> Command {
+    let mut command = qpair(arguments);
+    command.env("LD_PRELOAD", preload()).env("QPAIR_IMITATE", driver);
+    command
+}
+
+/// After `setup` in namespaces of its own, and without root's exemptions.
+fn confined(setup: &str, arguments: &str) -> Command {
+    let script = format!("{setup} && exec setpriv --bounding-set=-all \"$0\" {arguments}");
+    let mut command = Command::new("unshare");
+    command.args(["--map-root-user", "--mount", "sh", "-c", &script, QPAIR]);
+    command
+}
+
+/// Its output and its error output.
+#[track_caller]
+fn run(command: &mut Command, code: i32) -> (String, String) {
+    let Output { status, stdout, stderr } = command.output().unwrap();
+    let (stdout, stderr) = (String::from_utf8(stdout).unwrap(), String::from_utf8(stderr).unwrap());
+    assert_eq!(status.code(), Some(code), "{stdout}\n{stderr}");
+    (stdout, stderr)
+}
+
+#[track_caller]
+fn run_json(command: &mut Command, code: i32) -> Value {
+    serde_json::from_str(&run(command, code).0).unwrap()
+}
+
+fn rows(list: &Value) -> impl Iterator<Item = &Value> {
+    list.as_array().unwrap().iter()
+}
+
+#[track_caller]
+fn assert_fields(object: &Value, fields: &str) {
+    let mut found: Vec<&str> = object.as_object().unwrap().keys().map(String::as_str).collect();
+    let mut expected: Vec<&str> = fields.split_whitespace().collect();
+    found.sort_unstable();
+    expected.sort_unstable();
+    assert_eq!(found, expected);
+}
+
+/// Shows that RTS→SQD has the outcome `sqd`, and that this hides no other step.
+#[track_caller]
+fn assert_steps(report: &Value, sqd: &str) {
+    assert_eq!(rows(&report["transitions"]).count(), 60);
+    for step in rows(&report["transitions"]) {
+        let expected = match (step["from"].as_str().unwrap(), step["to"].as_str().unwrap()) {
+            ("SQE", _) => "not_reachable",
+            ("RTS", "SQD") => sqd,
+            ("SQD", _) if sqd != "confirmed" => "not_reachable",
+            _ => "confirmed",
+        };
+        assert_eq!(step["outcome"], expected, "{step}");
+        let traffic = if expected == "confirmed" { "passed" } else { "not_tried" };
+        assert_eq!(step["traffic"], traffic, "{step}");
+    }
+}
+
+/// The line of a table that starts with `label`.
+#[track_caller]
+fn line<'t>(text: &'t str, label: &str) -> &'t str {
+    let found = text.lines().find(|line| line.trim_start().starts_with(label));
+    found.unwrap_or_else(|| panic!("no line starts with {label:?}: {text}"))
+}
+
+fn audited<'r>(report: &'r Value, name: &str) -> &'r Value {
+    &rows(&report["audit"][0]["attributes"]).find(|it| it["name"] == name).unwrap()["verdict"]
+}
+
+#[test]
+fn devices_marks_the_default_and_says_why() {
+    let device = Device::open_default().unwrap();
+    let (text, _) = run(&mut qpair(&["devices"]), 0);
+    assert_mentions(&text, &[device.name(), "firmware", "max_qp_wr", "port 1: active", "P_Key 0"]);
+    let marked: Vec<&str> = text.lines().filter(|line| line.ends_with("<- default")).collect();
+    assert_eq!(marked.len(), 1, "{text}");
+    assert_mentions(&marked[0], &[&local_ip().to_string()]);
+    assert_mentions(&line(&text, "The default is"), &["RoCE v2, routable and IPv4"]);
+}
+
+#[test]
+fn devices_as_json() {
+    let device = Device::open_default().unwrap();
+    let listing = run_json(&mut qpair(&["devices", "--json"]), 0);
+    assert_fields(&listing, "format version kernel arch warnings default devices error");
+    assert_fields(&listing["default"], "device port gid_index reason");
+    assert_eq!(listing["default"]["device"], device.name());
+
+    let entry = rows(&listing["devices"]).find(|entry| entry["name"] == device.name()).unwrap();
+    assert_fields(entry, "name identity limits ports error");
+    assert_fields(&entry["identity"], "driver firmware guid vendor_id part_id");
+    assert_fields(
+        &entry["limits"],
+        "max_qp max_qp_wr max_cqe max_sge max_sge_rd completion_vectors max_srq_wr max_srq_sge \
+         max_mr_size max_qp_rd_atom max_qp_init_rd_atom atomics windows",
+    );
+    assert_eq!(entry["limits"]["max_qp_wr"], device.info().max_qp_wr);
+
+    let port = &entry["ports"][0];
+    assert_fields(
+        port,
+        "number state link_layer mtu lid max_message gids pkeys best_gid_index unusable",
+    );
+    assert_eq!((&port["state"], &port["link_layer"]), (&json!("active"), &json!("Ethernet")));
+    assert_eq!(port["pkeys"][0], json!({ "index": 0, "value": 0xffff }));
+    let best = rows(&port["gids"]).find(|gid| gid["index"] == port["best_gid_index"]).unwrap();
+    assert_fields(best, "index gid gid_type interface");
+    assert_eq!((&best["gid"], &best["gid_type"]), (&json!(local_ip()), &json!("RoCE v2")));
+}
+
+#[test]
+fn check_confirms_every_step_that_can_be_reached() {
+    let name = Device::open_default().unwrap().name().to_owned();
+    let report = run_json(&mut qpair(&["check", "-d", &name, "--json"]), 0);
+    assert_fields(
+        &report,
+        "format version kernel arch warnings verdict error device transitions audit flush",
+    );
+    assert_fields(&report["device"], "name identity port gid");
+    assert_fields(&report["transitions"][0], "transport from to outcome traffic detail");
+    assert_fields(&report["audit"][0], "transport grade attributes detail");
+    assert_fields(&report["audit"][0]["attributes"][0], "name asked reported verdict");
+    assert_fields(&report["flush"][0], "transport question answer grade detail");
+
+    let kernel = std::fs::read_to_string("/proc/sys/kernel/osrelease").unwrap();
+    assert_eq!(report["kernel"], kernel.trim());
+    assert_eq!(report["version"], env!("CARGO_PKG_VERSION"));
+    assert_eq!((&report["verdict"], &report["device"]["name"]), (&json!("honest"), &json!(name)));
+    assert_steps(&report, "confirmed");
+    assert_eq!(audited(&report, "timeout"), "same");
+
+    assert_eq!(rows(&report["flush"]).count(), 9);
+    for found in rows(&report["flush"]) {
+        let answers: &[&str] = match found["question"].as_str().unwrap() {
+            "all_returned" | "reuse" => &["yes"],
+            "order" => &["sends_first", "receives_first", "mixed"],
+            "late_receive" | "last_wqe" if kernel.starts_with("6.1.") => &["no"],
+            "late_receive" | "last_wqe" => &["yes"],
+            other => panic!("{other} is no question"),
+        };
+        assert!(answers.iter().any(|answer| found["answer"] == *answer), "{found}");
+    }
+}
+
+#[test]
+fn a_driver_that_refuses_sqd_is_honest() {
+    let (text, _) = run(&mut imitating("mlx5", &["check"]), 0);
+    assert_eq!(line(&text, "RTS→SQD").matches("refused by the driver").count(), 3, "{text}");
+    assert_eq!(line(&text, "SQD→RTS").matches("not reachable").count(), 3, "{text}");
+    assert_eq!(line(&text, "ERR→RESET").matches("confirmed").count(), 3, "{text}");
+    assert_mentions(&line(&text, "qpair"), &[env!("CARGO_PKG_VERSION"), "Linux"]);
+    assert_mentions(&line(&text, "RC timeout"), &["same"]);
+    assert_mentions(&line(&text, "UD reuse after RESET"), &["yes"]);
+    assert_mentions(&text, &["firmware", "vendor 0x02c9", "has no SQD", "Verdict: honest"]);
+}
+
+#[test]
+fn sqd_is_not_tried_on_irdma() {
+    let report = run_json(&mut imitating("irdma", &["check", "--json"]), 0);
+    assert_steps(&report, "refused_by_qpair");
+    assert_eq!(audited(&report, "timeout"), "not_reported");
+}
+
+#[test]
+fn the_narrow_query_of_efa_raises_no_alarm() {
+    let report = run_json(&mut imitating("efa", &["check", "--json"]), 0);
+    assert_eq!(audited(&report, "path_mtu"), "not_reported");
+    assert_eq!(audited(&report, "port_num"), "same");
+}
+
+#[test]
+fn a_step_that_is_silently_ignored_fails_the_check() {
+    let report = run_json(&mut imitating("silent-sqd", &["check", "--json"]), 1);
+    assert_eq!(report["verdict"], "wrong");
+    assert_steps(&report, "silently_ignored");
+}
+
+#[test]
+fn an_unknown_device_cannot_be_checked() {
+    let name = Device::open_default().unwrap().name().to_owned();
+    let (text, complaint) = run(&mut qpair(&["check", "-d", "no_such_0"]), 2);
+    assert_mentions(&complaint, &["no_such_0", &name]);
+    assert!(!text.contains("Transitions"), "{text}");
+
+    let report = run_json(&mut qpair(&["check", "-d", "no_such_0", "--json"]), 2);
+    assert_eq!((&report["verdict"], &report["device"]), (&json!("could_not_run"), &Value::Null));
+    assert_mentions(&report["error"], &["no_such_0"]);
+}
+
+#[test]
+fn a_low_locked_memory_limit_is_not_held_against_the_device() {
+    let (text, complaint) = run(&mut confined("ulimit -l 0", "check"), 2);
+    assert_mentions(&line(&text, "warning:"), &["locked-memory limit is 0 KiB", "ulimit -l"]);
+    assert_mentions(&line(&text, "Verdict:"), &["could not run"]);
+    assert_mentions(&complaint, &["locked-memory"]);
+}
+
+#[test]
+fn a_device_that_cannot_be_opened_is_listed_with_the_reason() {
+    let setup = "files=$(ls -d /dev/infiniband/*) && mount -t tmpfs none /dev/infiniband && \
+                 touch $files && chmod 0 $files";
+    let listing = run_json(&mut confined(setup, "devices --json"), 2);
+    let warning = rows(&listing["warnings"]).find(|it| it["kind"] == "device_file").unwrap();
+    assert_mentions(&warning["message"], &["/dev/infiniband/uverbs", "Permission denied"]);
+    assert_eq!(
+        (&listing["default"], &listing["devices"][0]["identity"]),
+        (&Value::Null, &Value::Null)
+    );
+    assert_mentions(&listing["devices"][0]["error"], &["/dev/infiniband/uverbs"]);
+}
+
+#[test]
+fn output_that_cannot_be_written_is_no_panic() {
+    // The shell waits until the pipe has lost its reader.
+    let mut shell = Command::new("sh");
+    shell.args(["-c", "read _; exec \"$0\" devices", QPAIR]);
+    let mut child = shell.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
+    drop(child.stdout.take());
+    assert_eq!(child.wait().unwrap().code(), Some(0));
+
+    let full = File::options().write(true).open("/dev/full").unwrap();
+    let (_, complaint) = run(qpair(&["devices"]).stdout(full), 2);
+    assert_mentions(&complaint, &["cannot write the output"]);
+}
