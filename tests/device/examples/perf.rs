@@ -1,0 +1,63 @@
+//! `perf`. Emulated time says nothing, so only the figures' consistency is checked.
+
+use super::process::Process;
+use crate::support::*;
+
+fn start(port: u16, server: &str, client: &str) -> (Process, Process) {
+    let server = Process::start(example("perf"), &format!("{server} -e -p {port}"));
+    let server = server.listening_on_tcp(port);
+    (server, Process::start(example("perf"), &format!("{client} -e -p {port} {}", local_ip())))
+}
+
+/// The client's figures.
+fn measure<const N: usize>(port: u16, test: &str, mentions: &[&str]) -> [f64; N] {
+    let (server, client) = start(port, test, test);
+    let output = client.succeeds();
+    server.succeeds();
+    assert_mentions(&output, mentions);
+    let figures = output.lines().last().unwrap().split_whitespace();
+    figures.map(|figure| figure.parse().unwrap()).collect::<Vec<f64>>().try_into().unwrap()
+}
+
+fn latency(port: u16, test: &str, path: &str) {
+    let [ranked @ .., mean] = measure::<7>(port, &format!("{test} -n 20"), &["p99.9[us]", path]);
+    assert!(ranked[0] > 0.0 && ranked.is_sorted(), "{ranked:?}");
+    assert!((ranked[0]..=ranked[5]).contains(&mean), "{mean} is outside {ranked:?}");
+}
+
+/// More messages than either queue holds.
+fn bandwidth(port: u16, operation: &str) {
+    let test = format!("{operation} bw -s 8192 -n 100 -t 8 -r 16 -m 1024");
+    let [mebibytes, _, messages] = measure(port, &test, &["MiB/s", "MTU 1024"]);
+    assert!(
+        messages > 0.0 && (messages / 128.0 - mebibytes).abs() < 0.01,
+        "{messages}, {mebibytes}"
+    );
+}
+
+#[test]
+fn send() {
+    latency(20200, "send lat -r 4", ", inline");
+    bandwidth(20201, "send");
+}
+
+#[test]
+fn write() {
+    latency(20202, "write lat", ", inline");
+    latency(20203, "write lat -s 1001", "not inline");
+    bandwidth(20204, "write");
+}
+
+#[test]
+fn read() {
+    latency(20205, "read lat", "not inline");
+    bandwidth(20206, "read");
+}
+
+#[test]
+fn sides_that_disagree_both_say_so() {
+    let (server, client) = start(20207, "read lat", "write bw");
+    for side in [server, client] {
+        assert_mentions(&side.fails().stderr, &["read lat", "write bw"]);
+    }
+}

@@ -1,0 +1,89 @@
+//! The pingpongs, against rdma-core's.
+
+use std::io::Write;
+use std::net::TcpStream;
+
+use super::process::{Process, default_address_flags};
+use crate::support::*;
+
+/// Ours has no `-g`, so the library's default must be the GID that theirs is given.
+fn ours(name: &str, flags: &str) -> Process {
+    Process::start(example(name), flags)
+}
+
+fn theirs(name: &str, flags: &str) -> Process {
+    Process::start(format!("ibv_{name}"), &format!("{} {flags}", default_address_flags()))
+}
+
+type Side = fn(&str, &str) -> Process;
+
+/// Both sides sleep on their CQs: two that spin would starve the other tests.
+fn pair(name: &str, server: Side, client: Side, port: u16, size: usize, more: &str) {
+    let flags = format!("-p {port} -s {size} -n 50 -c -e {more}");
+    let server = server(name, &flags).listening_on_tcp(port);
+    let client = client(name, &format!("{flags} {}", local_ip()));
+    for output in [client.succeeds(), server.succeeds()] {
+        assert_mentions(&output, &[&format!("{} bytes in", size * 100), "50 iters in"]);
+        // Theirs says so, and succeeds all the same.
+        assert!(!output.contains("invalid data"), "{output}");
+    }
+}
+
+#[test]
+fn rc_client_of_rdma_core() {
+    pair("rc_pingpong", theirs, ours, 20000, 10_000, "");
+}
+
+#[test]
+fn rc_server_for_rdma_core() {
+    pair("rc_pingpong", ours, theirs, 20001, 10_000, "-m 512");
+}
+
+#[test]
+fn ud_client_of_rdma_core() {
+    pair("ud_pingpong", theirs, ours, 20002, 1024, "");
+}
+
+#[test]
+fn ud_server_for_rdma_core() {
+    pair("ud_pingpong", ours, theirs, 20003, 1000, "");
+}
+
+#[test]
+fn rc_with_itself_polling_on_a_chosen_address() {
+    let flags = format!("{} -p 20004 -n 5 -c", default_address_flags());
+    let server = ours("rc_pingpong", &flags).listening_on_tcp(20004);
+    let client = ours("rc_pingpong", &format!("{flags} {}", local_ip()));
+    for output in [client.succeeds(), server.succeeds()] {
+        assert_mentions(&output, &["40960 bytes in", &local_ip().to_string()]);
+    }
+}
+
+#[test]
+fn the_check_notices_a_wrong_message() {
+    let server = ours("rc_pingpong", "-p 20005 -c -e").listening_on_tcp(20005);
+    // Without -c it leaves out the marks.
+    let _client = theirs("rc_pingpong", &format!("-p 20005 -e {}", local_ip()));
+    assert_mentions(&server.fails().stderr, &["invalid data in message 1"]);
+}
+
+#[test]
+fn a_foreign_client_is_an_error() {
+    let server = ours("ud_pingpong", "-p 20006").listening_on_tcp(20006);
+    let mut stream = TcpStream::connect_timeout(&(local_ip(), 20006).into(), PATIENCE).unwrap();
+    stream.write_all(&[b'?'; 52]).unwrap();
+    assert_mentions(&server.fails().stderr, &["no pingpong", "???"]);
+}
+
+#[test]
+fn bad_flags_are_explained() {
+    let nobody = format!("-p 20007 {}", local_ip());
+    for (name, flags, explanation) in [
+        ("rc_pingpong", "-d no_such_0", "no_such_0"),
+        ("rc_pingpong", "-m 1000", "1000"),
+        ("rc_pingpong", &nobody, "cannot connect"),
+        ("ud_pingpong", "-s 4097", "MTU"),
+    ] {
+        assert_mentions(&ours(name, flags).fails().stderr, &[explanation]);
+    }
+}

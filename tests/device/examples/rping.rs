@@ -1,0 +1,36 @@
+//! `rping`, against rdma-core's.
+
+use std::path::Path;
+
+use super::process::Process;
+use crate::support::*;
+
+/// The outputs of the server and the client, after 20 validated pings of several packets each.
+fn pair(server: &Path, client: &Path, port: u16) -> (String, String) {
+    let flags = format!("-a {} -p {port} -C 20 -S 5000 -V -v", local_ip());
+    let server = Process::start(server, &format!("-s {flags}")).listening_on_cm();
+    let client = Process::start(client, &format!("-c {flags}")).succeeds();
+    let server = server.succeeds();
+    for output in [&server, &client] {
+        assert_eq!(output.matches("ping data: rdma-ping-").count(), 20, "{output}");
+    }
+    (server, client)
+}
+
+#[test]
+fn client_of_rdma_core() {
+    let (_, client) = pair(Path::new("rping"), &example("rping"), 20100);
+    assert_mentions(&client, &["20 pings answered"]);
+}
+
+#[test]
+fn server_for_rdma_core() {
+    let (server, _) = pair(&example("rping"), Path::new("rping"), 20101);
+    assert_mentions(&server, &["20 pings served"]);
+}
+
+#[test]
+fn nobody_listening_is_an_error() {
+    let client = Process::start(example("rping"), &format!("-c -a {} -p 20102", local_ip()));
+    assert_mentions(&client.fails().stderr, &["20102", "listen"]);
+}
