@@ -47,7 +47,6 @@ pub use values::{AckTimeout, Mtu, PKey, Psn, QKey, RetryCount, RnrRetry, RnrTime
 
 #[cfg(any(feature = "cm", feature = "rdma-sys"))]
 pub(crate) use self::core::Core;
-#[cfg(feature = "cm")]
 pub(crate) use self::core::Owner;
 #[cfg(feature = "rdma-sys")]
 pub(crate) use self::create::Plan;
