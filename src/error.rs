@@ -3,6 +3,7 @@
 use std::fmt::{self, Display};
 use std::io;
 
+use crate::Cause;
 use crate::sys::{Errno, os};
 
 /// A result whose error is [`Error`] unless another is named.
@@ -27,6 +28,7 @@ struct Details {
     kind: ErrorKind,
     message: String,
     errno: Option<Errno>,
+    cause: Option<Cause>,
     rejection_data: Option<Vec<u8>>,
 }
 
@@ -93,7 +95,13 @@ pub enum ErrorKind {
 impl Error {
     #[cold]
     pub(crate) fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
-        Self(Box::new(Details { kind, message: message.into(), errno: None, rejection_data: None }))
+        Self(Box::new(Details {
+            kind,
+            message: message.into(),
+            errno: None,
+            cause: None,
+            rejection_data: None,
+        }))
     }
 
     pub(crate) fn invalid(message: impl Into<String>) -> Self {
@@ -129,6 +137,11 @@ impl Error {
         self
     }
 
+    pub(crate) fn with_cause(mut self, cause: Cause) -> Self {
+        self.0.cause = Some(cause);
+        self
+    }
+
     /// Puts what was being done in front.
     pub(crate) fn during(mut self, what: impl Display) -> Self {
         self.0.message = format!("{what}: {}", self.0.message);
@@ -150,6 +163,11 @@ impl Error {
     #[doc(alias = "errno")]
     pub fn os_error(&self) -> Option<i32> {
         self.0.errno.map(|errno| errno.0)
+    }
+
+    /// Which part failed, for a transition or a [`reconfigure`](crate::Qp::reconfigure).
+    pub fn transition_cause(&self) -> Option<Cause> {
+        self.0.cause
     }
 
     /// The private data of a rejection through rdma_cm, padded with zeros by the protocol.

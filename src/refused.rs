@@ -6,7 +6,8 @@ use crate::{Error, PostError};
 
 /// A refusal, with the value that the call would have consumed.
 ///
-/// `?` turns it into an [`Error`] and drops the value.
+/// `?` turns it into an [`Error`] and drops the value. For an error type of your own that converts
+/// from that one, add `.map_err(Error::from)`.
 ///
 /// ```
 /// # use qpair::*;

@@ -13,7 +13,8 @@ use crate::{AnyQp, Errored, Mode, Qp, Rc, Result, TransitionError};
 /// an example.
 ///
 /// Dropping it tells the peer that the connection is over, so keep it for as long as the queue
-/// pair. Its descriptor is readable when [`poll`](Self::poll) has news.
+/// pair. Its descriptor is readable when [`poll`](Self::poll) has news. A peer's disconnect
+/// flushes nothing here, and is answered only by polling or dropping this; some peers wait for that.
 #[must_use = "dropping it ends the connection"]
 pub struct Connection {
     #[cfg(feature = "tokio")]

@@ -34,8 +34,12 @@ impl<T: Service> Listener<T> {
     #[doc(alias("rdma_bind_addr", "rdma_listen"))]
     pub fn bind(local: SocketAddr) -> Result<Self> {
         let mut id = identifier::create::<T>()?;
+        // The kernel lets a loopback address pass without a device, and nobody could then connect.
+        let has_device = |id: &Id| local.ip().is_unspecified() || id.device().is_some();
         id.bind(local)
-            .and_then(|()| id.listen(BACKLOG))
+            .and_then(|()| {
+                if has_device(&id) { id.listen(BACKLOG) } else { Err(sys::Errno(libc::ENODEV)) }
+            })
             .map_err(|errno| cannot_bind(local, errno))?;
         Ok(Self {
             #[cfg(feature = "tokio")]

@@ -12,42 +12,61 @@ use crate::{CqId, SrqId};
 #[non_exhaustive]
 pub enum Event {
     /// The QP with this number failed, and is in ERR.
+    #[doc(alias = "IBV_EVENT_QP_FATAL")]
     QpFatal(u32),
     /// The peer sent an invalid request to the QP with this number, which is in ERR.
+    #[doc(alias = "IBV_EVENT_QP_REQ_ERR")]
     QpRequestError(u32),
     /// The peer broke the access rights of the QP with this number, which is in ERR.
+    #[doc(alias = "IBV_EVENT_QP_ACCESS_ERR")]
     QpAccessError(u32),
     /// The QP with this number got its first packet while in RTR.
+    #[doc(alias = "IBV_EVENT_COMM_EST")]
     CommunicationEstablished(u32),
     /// The QP with this number, in SQD, has finished the sends that it had started.
+    #[doc(alias = "IBV_EVENT_SQ_DRAINED")]
     SendQueueDrained(u32),
     /// The QP with this number moved to its alternate path.
+    #[doc(alias = "IBV_EVENT_PATH_MIG")]
     PathMigrated(u32),
     /// The QP with this number could not move to its alternate path.
+    #[doc(alias = "IBV_EVENT_PATH_MIG_ERR")]
     PathMigrationFailed(u32),
     /// The QP with this number, in ERR, will take no more receives from its SRQ.
+    #[doc(alias = "IBV_EVENT_QP_LAST_WQE_REACHED")]
     LastReceiveReached(u32),
     /// The CQ overran or failed.
+    #[doc(alias = "IBV_EVENT_CQ_ERR")]
     CqError(CqId),
     /// The SRQ failed.
+    #[doc(alias = "IBV_EVENT_SRQ_ERR")]
     SrqError(SrqId),
     /// The SRQ has fewer receives than its [low-water mark](crate::Srq::set_low_water).
+    #[doc(alias = "IBV_EVENT_SRQ_LIMIT_REACHED")]
     SrqLowWater(SrqId),
     /// This port became active.
+    #[doc(alias = "IBV_EVENT_PORT_ACTIVE")]
     PortActive(u8),
     /// This port lost its link.
+    #[doc(alias = "IBV_EVENT_PORT_ERR")]
     PortDown(u8),
     /// This port's LID changed.
+    #[doc(alias = "IBV_EVENT_LID_CHANGE")]
     LidChanged(u8),
     /// This port's P_Key table changed.
+    #[doc(alias = "IBV_EVENT_PKEY_CHANGE")]
     PKeysChanged(u8),
     /// This port's GID table changed.
+    #[doc(alias = "IBV_EVENT_GID_CHANGE")]
     GidsChanged(u8),
     /// This port has another subnet manager.
+    #[doc(alias = "IBV_EVENT_SM_CHANGE")]
     SubnetManagerChanged(u8),
     /// This port's subnet manager asks that multicast groups be joined again.
+    #[doc(alias = "IBV_EVENT_CLIENT_REREGISTER")]
     Reregister(u8),
     /// The device failed or was removed. Drop everything that was made on it.
+    #[doc(alias = "IBV_EVENT_DEVICE_FATAL")]
     DeviceFatal,
     /// This many older events were dropped, because nobody read them.
     Lost(usize),

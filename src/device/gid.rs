@@ -36,7 +36,8 @@ impl Gid {
         self == Self::default()
     }
 
-    pub(crate) fn is_link_local(self) -> bool {
+    /// Whether routers never forward from it.
+    pub fn is_link_local(self) -> bool {
         match self.to_ip() {
             IpAddr::V4(ip) => ip.is_link_local(),
             IpAddr::V6(ip) => ip.is_unicast_link_local(),

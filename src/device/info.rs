@@ -106,7 +106,7 @@ pub struct PortInfo {
     /// The largest message, in bytes.
     pub max_message: u32,
     /// The length of the P_Key table.
-    pub pkeys: u16,
+    pub pkey_table_len: u16,
     pub(crate) needs_grh: bool,
 }
 
@@ -127,7 +127,7 @@ impl PortInfo {
             mtu: Mtu::from_code(attr.active_mtu).unwrap_or(Mtu::B256),
             lid: attr.lid,
             max_message: attr.max_msg_sz,
-            pkeys: attr.pkey_tbl_len,
+            pkey_table_len: attr.pkey_tbl_len,
             needs_grh: ethernet || attr.flags & GRH_REQUIRED != 0,
         }
     }

@@ -138,7 +138,7 @@ impl Device {
     /// The filled entries of a port's P_Key table, each with its index.
     #[doc(alias = "ibv_query_pkey")]
     pub fn pkeys(&self, port: u8) -> Result<Vec<(u16, PKey)>> {
-        (0..self.port_info(port)?.pkeys)
+        (0..self.port_info(port)?.pkey_table_len)
             .filter_map(|index| self.pkey(port, index).map(|key| Some((index, key?))).transpose())
             .collect()
     }

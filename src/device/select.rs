@@ -132,7 +132,7 @@ impl Device {
     /// Opens a device whatever the state of its ports, to look at it or to wait for its events.
     ///
     /// Its default port is the one that [`open`](Self::open) would choose, or else port 1.
-    pub fn open_unchecked(name: &str) -> Result<Self> {
+    pub fn open_any_state(name: &str) -> Result<Self> {
         let list = absent::device_list()?;
         let found = list.entries().into_iter().enumerate().find(|(_, entry)| entry.name == name);
         let (position, entry) = found.ok_or_else(|| absent::no_device(&list, Some(name)))?;

@@ -3,7 +3,9 @@
 use std::fmt;
 
 use super::core::{Core, Owner};
-use crate::{Errored, Init, Managed, Mode, Qp, QpState, Rc, Reset, Rtr, Rts, Sqd, Sqe, State};
+use crate::{
+    Endpoint, Errored, Init, Managed, Mode, Qp, QpState, Rc, Reset, Rtr, Rts, Sqd, Sqe, State,
+};
 use crate::{TransitionError, Transport, Unknown};
 
 macro_rules! any_qp {
@@ -64,6 +66,16 @@ impl<T: Transport, M: Mode> AnyQp<T, M> {
     /// The queue pair's number.
     pub fn qp_num(&self) -> u32 {
         self.core().qp_num()
+    }
+
+    /// What a peer needs to reach it; `None` in RESET.
+    pub fn endpoint(&self) -> Option<Endpoint> {
+        (self.state() != QpState::Reset).then(|| self.core().endpoint)
+    }
+
+    /// The queue pair if it is in the state `S`, and otherwise this again.
+    pub fn downcast<S: State>(self) -> Result<Qp<S, T, M>, Self> {
+        if self.state() == S::VALUE { Ok(Qp::wrap(self.into_unknown().core)) } else { Err(self) }
     }
 
     /// Asks the device again.

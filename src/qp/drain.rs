@@ -52,7 +52,7 @@ impl<S: State, T: Transport> Qp<S, T> {
     /// [`TimedOut`](crate::ErrorKind::TimedOut): rxe flushes a receive that was posted after the
     /// queue pair failed only on [`into_error`](Self::into_error), not on `refresh`.
     /// [`into_reset`](Self::into_reset) gives back whatever is left.
-    pub fn drain(&mut self, cq: &mut Cq, timeout: Duration) -> Result<()>
+    pub fn wait_flushed(&mut self, cq: &mut Cq, timeout: Duration) -> Result<()>
     where
         S: Is<Errored>,
     {

@@ -62,7 +62,8 @@ impl Endpoint {
     /// Describes a peer that does not use this library. Add its [GID](Self::with_gid) on RoCE, or
     /// its [LID](Self::with_lid) on InfiniBand.
     ///
-    /// It starts with an MTU of 1,024, read depths of 1, the default keys, and no access.
+    /// It starts with an MTU of 1,024, read depths of 1, the default keys, and no access. Set
+    /// what the peer really has: a wrong MTU or Q_Key fails only later, or silently.
     pub fn new(transport: TransportKind, qp_num: u32, psn: Psn) -> Result<Self> {
         if qp_num > MAX_QP_NUM {
             return Err(malformed(

@@ -11,7 +11,7 @@ use crate::{AnyQp, Error, ErrorKind, Managed, Mode, QpState, Rc, Transport};
 #[non_exhaustive]
 pub enum Cause {
     /// This library refused, and did not ask the driver to modify anything.
-    Refused,
+    LibraryRefused,
     /// `ibv_modify_qp` failed.
     DriverRefused,
     /// `ibv_modify_qp` reported success, and the state is what it was.
@@ -35,7 +35,7 @@ pub enum Cause {
 /// # let qp = pd.create_qp::<Rc>(&cq, QpConfig::default())?.into_init()?;
 /// # let datagram_peer = pd.create_qp::<Ud>(&cq, QpConfig::default())?.into_init()?.endpoint();
 /// let failed = qp.into_rtr(&datagram_peer).unwrap_err();
-/// assert_eq!(failed.cause(), Cause::Refused);
+/// assert_eq!(failed.cause(), Cause::LibraryRefused);
 /// let AnyQp::Init(qp) = failed.into_qp() else { panic!("nothing was modified") };
 /// # Ok::<(), Error>(())
 /// ```
@@ -47,7 +47,8 @@ pub struct TransitionError<T: Transport = Rc, M: Mode = Managed> {
 
 impl<T: Transport, M: Mode> TransitionError<T, M> {
     pub(crate) fn new(Failure { cause, error }: Failure, core: Owner) -> Self {
-        let error = error.and(format_args!("The QP is handed back in {}", core.state));
+        let error =
+            error.and(format_args!("The QP is handed back in {}", core.state)).with_cause(cause);
         Self { cause, error, qp: AnyQp::wrap(core) }
     }
 

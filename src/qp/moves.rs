@@ -120,7 +120,7 @@ impl<S: State, T: Transport, M: Mode> Qp<S, T, M> {
         self.core.wait_drained(timeout)
     }
 
-    /// →ERR: flushes every request; see [`drain`](Self::drain). If the queue pair has failed by
+    /// →ERR: flushes every request; see [`wait_flushed`](Self::wait_flushed). If the queue pair has failed by
     /// itself, this only confirms that.
     pub fn into_error(self) -> Result<Qp<Errored, T, M>, TransitionError<T, M>>
     where
@@ -135,7 +135,7 @@ impl<S: State, T: Transport, M: Mode> Qp<S, T, M> {
     ///
     /// # Errors
     /// On an SRQ, [`Busy`](crate::ErrorKind::Busy) until it has gone to ERR and
-    /// [drained](Self::drain).
+    /// [been flushed](Self::wait_flushed).
     pub fn into_reset(self) -> Result<Qp<Reset, T, M>, TransitionError<T, M>>
     where
         S: Initialized,
@@ -152,7 +152,7 @@ impl<S: State, T: Transport, M: Mode> Qp<S, T, M> {
         S: CanReconfigure,
     {
         let step = |core: &mut Core| core.reconfigure(S::VALUE, attrs.settings);
-        self.core.attempt(S::VALUE, step).map_err(|failure| failure.error)
+        self.core.attempt(S::VALUE, step).map_err(|failure| failure.error.with_cause(failure.cause))
     }
 }
 

@@ -178,7 +178,7 @@ impl<'d> PortView<'d> {
 pub(crate) fn find_pkey(device: &Device, port: u8, choice: PKeyChoice) -> Result<(u16, PKey)> {
     let (found, wanted) = match choice {
         PKeyChoice::Index(index) => {
-            let in_table = index == 0 || index < device.port_info(port)?.pkeys;
+            let in_table = index == 0 || index < device.port_info(port)?.pkey_table_len;
             let key = if in_table { device.pkey(port, index)? } else { None };
             (key.map(|key| (index, key)), format!("at index {index}"))
         }

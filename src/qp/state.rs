@@ -116,9 +116,9 @@ impl<S: State> Same<S> for S {}
 impl<S: State> Is<S> for S {}
 
 macro_rules! state_sets {
-    ($($(#[$attribute:meta])* $name:ident: $($state:ty),*;)*) => {$(
+    ($($(#[$attribute:meta])* $name:ident($base:ident): $($state:ty),*;)*) => {$(
         $(#[$attribute])*
-        pub trait $name: State {}
+        pub trait $name: $base {}
         $(impl $name for $state {})*
     )*};
 }
@@ -129,32 +129,32 @@ state_sets! {
         message = "`into_rts` needs a queue pair in state `Rtr`, `Sqd` or `Sqe`, and this one is in `{Self}`",
         note = "the order is Reset → into_init() → Init → into_rtr() → Rtr → into_rts() → Rts; to change attributes within Rts, use reconfigure()"
     )]
-    CanEnterRts: Rtr, Sqd, Sqe;
+    CanEnterRts(Initialized): Rtr, Sqd, Sqe;
 
     /// The states that lead to [`Errored`]. Sealed.
     #[diagnostic::on_unimplemented(
         message = "`into_error` needs a queue pair in state `Init`, `Rtr`, `Rts`, `Sqd` or `Sqe`, and this one is in `{Self}`"
     )]
-    CanEnterError: Init, Rtr, Rts, Sqd, Sqe, Unknown;
+    CanEnterError(Initialized): Init, Rtr, Rts, Sqd, Sqe, Unknown;
 
     /// Every state but [`Reset`]. Sealed.
     #[diagnostic::on_unimplemented(
         message = "this needs a queue pair in state `Init` or later, and this one is in `{Self}`",
         note = "call into_init() first"
     )]
-    Initialized: Init, Rtr, Rts, Sqd, Sqe, Errored, Unknown;
+    Initialized(State): Init, Rtr, Rts, Sqd, Sqe, Errored, Unknown;
 
     /// The states that take receives. Sealed.
     #[diagnostic::on_unimplemented(
         message = "receives need a queue pair in state `Init`, `Rtr`, `Rts`, `Sqd` or `Sqe`, and this one is in `{Self}`",
         note = "from Reset, call into_init(); from Errored, into_reset() and then into_init()"
     )]
-    CanReceive: Init, Rtr, Rts, Sqd, Sqe;
+    CanReceive(Initialized): Init, Rtr, Rts, Sqd, Sqe;
 
     /// The states whose attributes can change in place. Sealed.
     #[diagnostic::on_unimplemented(
         message = "`reconfigure` needs a queue pair in state `Init`, `Rts` or `Sqd`, and this one is in `{Self}`",
         note = "pass the attributes to the next step instead, such as into_rts_with()"
     )]
-    CanReconfigure: Init, Rts, Sqd;
+    CanReconfigure(Initialized): Init, Rts, Sqd;
 }

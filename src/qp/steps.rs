@@ -245,7 +245,7 @@ impl Core {
     pub fn reset(&mut self) -> Step {
         if self.holds_srq_receives() && self.state != QpState::Reset {
             let message = "it may have taken receives from its SRQ, which RESET would lose on some \
-                devices. Call `into_error`, then `drain` on its receive CQ or let that CQ's poller run";
+                devices. Call `into_error`, then `wait_flushed` on its receive CQ or let that CQ's poller run";
             return Err(Error::new(ErrorKind::Busy, message).into());
         }
         self.transition(QpState::Reset, Change::default())

@@ -19,7 +19,7 @@ pub(crate) type Step<T = ()> = Result<T, Failure>;
 /// What we refuse before the call.
 impl From<Error> for Failure {
     fn from(error: Error) -> Self {
-        Self { cause: Cause::Refused, error }
+        Self { cause: Cause::LibraryRefused, error }
     }
 }
 

@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::hash::{BuildHasher, RandomState};
+use std::str::FromStr;
 use std::time::Duration;
 
 use crate::{Error, ErrorKind, Result};
@@ -41,6 +42,19 @@ impl Mtu {
 
     pub(crate) fn from_code(code: u32) -> Option<Self> {
         Self::ALL.into_iter().find(|&mtu| mtu as u32 == code)
+    }
+}
+
+impl FromStr for Mtu {
+    type Err = Error;
+
+    fn from_str(bytes: &str) -> Result<Self> {
+        Self::new(
+            bytes
+                .trim()
+                .parse()
+                .map_err(|_| Error::invalid(format!("{bytes:?} is no number of bytes")))?,
+        )
     }
 }
 
@@ -260,6 +274,7 @@ mod tests {
     fn values_out_of_range_are_refused() {
         assert!(Psn::new(1 << 24).is_err() && Psn::new((1 << 24) - 1).is_ok());
         assert!(RetryCount::new(8).is_err() && RnrRetry::new(8).is_err());
+        assert_eq!("2048".parse::<Mtu>().unwrap(), Mtu::B2048);
         assert!(Mtu::new(1500).is_err() && PKey::new(0x8000).is_err());
     }
 }

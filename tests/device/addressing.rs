@@ -21,7 +21,7 @@ fn assert_refused(qp: Qp<Init>, peer: Endpoint, words: &[&str]) {
     let failed = qp.into_rtr(&peer).unwrap_err();
     assert_eq!(
         (failed.cause(), failed.kind(), failed.state()),
-        (Cause::Refused, ErrorKind::IncompatiblePeer, QpState::Init)
+        (Cause::LibraryRefused, ErrorKind::IncompatiblePeer, QpState::Init)
     );
     assert_mentions(&failed, words);
     assert!(!calls.borrow().contains(&"ibv_modify_qp"));
@@ -261,7 +261,7 @@ fn roce_has_no_alternate_path() {
     let failed = qp
         .into_rtr_with(&itself, Attrs::new().alternate_path(AlternatePath::new(1, itself)))
         .unwrap_err();
-    assert_eq!((failed.cause(), failed.kind()), (Cause::Refused, ErrorKind::Unsupported));
+    assert_eq!((failed.cause(), failed.kind()), (Cause::LibraryRefused, ErrorKind::Unsupported));
 }
 
 #[test]

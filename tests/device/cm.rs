@@ -141,6 +141,10 @@ fn deadlines_and_bad_arguments() {
         &route::<Rc>(address).connect(qp(), &[1; 57], PATIENCE).unwrap_err(),
         &["56", "57"],
     );
+    assert_eq!(
+        Listener::<Rc>::bind((Ipv4Addr::LOCALHOST, 0).into()).unwrap_err().kind(),
+        ErrorKind::NoDevice
+    );
     assert_eq!(Listener::<Rc>::bind(address).unwrap_err().kind(), ErrorKind::AddressInUse);
 }
 

@@ -86,9 +86,9 @@ fn check<T: Walk>(fault: Fault) {
             &failed.error,
             &[words, &format!("{from}→{to}"), rig.device.name(), "port 1"],
         );
-        if from != to {
-            assert_eq!((failed.cause, failed.qp.state()), (Some(cause), state), "{name}");
-        }
+        assert_eq!(failed.cause, Some(cause), "{name}");
+        // A change within a state leaves the type as it is.
+        assert_eq!(failed.qp.state(), if from == to { from } else { state }, "{name}");
         // Whatever happened, the queue pair can be used again.
         let mut qp = failed.qp.refresh();
         if let AnyQp::Sqd(qp) = &mut qp {

@@ -99,7 +99,7 @@ fn a_driver_without_sqd_says_so_and_the_queue_pair_goes_on() {
     let failed = a.into_sqd().unwrap_err();
     assert_eq!((failed.cause(), failed.kind()), (Cause::DriverRefused, ErrorKind::Unsupported));
     assert_mentions(&failed, &["has no SQD", "wait_for_sends", "handed back in RTS"]);
-    let AnyQp::Rts(mut a) = failed.into_qp() else { panic!("it is still in RTS") };
+    let mut a = failed.into_qp().downcast::<Sqd>().unwrap_err().downcast::<Rts>().unwrap();
     rig.assert_delivers(&mut a, &mut b);
 }
 
@@ -110,7 +110,7 @@ fn sqd_is_refused_before_irdma_can_flush() {
     let (a, _b) = rig.pair();
     let (_spy, calls) = interpose::record();
     let failed = a.into_sqd().unwrap_err();
-    assert_eq!((failed.cause(), failed.state()), (Cause::Refused, QpState::Rts));
+    assert_eq!((failed.cause(), failed.state()), (Cause::LibraryRefused, QpState::Rts));
     assert_mentions(&failed, &["irdma flushes"]);
     assert_eq!(*calls.borrow(), [""; 0]);
 }

@@ -29,7 +29,7 @@ fn the_first_error_stands_between_the_done_and_the_flushed() {
     batch.submit().unwrap();
     while a.query_state().unwrap() != QpState::Errored {}
     // Asking for ERR now must not relabel the flushes.
-    a.into_error().unwrap().drain(&mut rig.cq, PATIENCE).unwrap();
+    a.into_error().unwrap().wait_flushed(&mut rig.cq, PATIENCE).unwrap();
 
     let all = rig.take::<6>();
     let flushed = Some(Status::Flushed);
@@ -55,7 +55,7 @@ fn a_flush_that_the_user_asked_for_says_so() {
     a.post(1, Request::send(b"unsignaled").unsignaled()).unwrap();
     a.post_send(2, rig.buffer(b"s")).unwrap();
     let mut a = a.into_error().unwrap();
-    a.drain(&mut rig.cq, PATIENCE).unwrap();
+    a.wait_flushed(&mut rig.cq, PATIENCE).unwrap();
     assert_eq!((a.pending_sends(), a.pending_receives()), (0, 0));
     assert_eq!(rig.take::<3>().each_ref().map(status), [Status::FlushRequested; 3]);
 }
@@ -70,7 +70,7 @@ fn an_unsignaled_tail_that_had_finished_is_done_and_not_flushed() {
     }
     rig.succeed::<3>();
     rig.assert_quiet();
-    a.into_error().unwrap().drain(&mut rig.cq, PATIENCE).unwrap();
+    a.into_error().unwrap().wait_flushed(&mut rig.cq, PATIENCE).unwrap();
     assert_eq!(rig.succeed::<3>().map(|done| done.tag()), [10, 11, 12]);
     rig.assert_quiet();
 }
@@ -84,7 +84,7 @@ fn a_receive_posted_after_the_failure_is_flushed_too() {
     std::thread::sleep(2 * BRIEFLY);
     a.post_recv(2, rig.buffer(b"late")).unwrap();
     let mut a = a.into_error().unwrap();
-    a.drain(&mut rig.cq, PATIENCE).unwrap();
+    a.wait_flushed(&mut rig.cq, PATIENCE).unwrap();
     assert_eq!(status(&rig.next()), Status::Flushed);
 }
 
@@ -116,7 +116,7 @@ fn draining_has_a_deadline_and_reset_still_returns_the_buffers() {
     qp.post_recv(1, rig.buffer(b"kept")).unwrap();
     let _never_flushes = interpose::on_poll(Vec::clear);
     let mut qp = qp.into_error().unwrap();
-    let error = qp.drain(&mut rig.cq, BRIEFLY).unwrap_err();
+    let error = qp.wait_flushed(&mut rig.cq, BRIEFLY).unwrap_err();
     assert_eq!(error.kind(), ErrorKind::TimedOut);
     assert_mentions(&error, &["1 receives", "into_reset"]);
     qp.into_reset().unwrap();
@@ -167,6 +167,27 @@ fn a_post_that_fails_without_naming_a_request_keeps_it_in_the_queue() {
     assert!(status(&rig.next()).is_flush());
     assert_eq!(pool.available(), 1);
     rig.assert_delivers(&mut a, &mut b);
+}
+
+/// Unlike rxe, an HCA that is removed fails every call at once.
+#[test]
+fn a_device_that_is_torn_away_gives_errors_and_no_hang() {
+    let mut rig = Rig::new();
+    let (mut events, (mut a, mut b)) = (rig.device.events().unwrap(), rig.pair());
+    let (pool, buffer) = (rig.pd.alloc_pool(1, 8).unwrap(), rig.buffer(b"kept"));
+    b.post_recv(1, pool.take().unwrap()).unwrap();
+    let _gone = interpose::on_call(|name| (name != "ibv_poll_cq").then_some(libc::EIO));
+
+    assert_eq!(&a.post_send(2, buffer).unwrap_err().into_inner()[..], b"kept");
+    let errors = [
+        rig.cq.wait(PATIENCE).unwrap_err(),
+        events.wait(PATIENCE).unwrap_err(),
+        rig.pd.alloc(8).unwrap_err(),
+    ];
+    assert_eq!(errors.map(|error| error.kind()), [ErrorKind::DeviceGone; 3]);
+    assert_eq!(a.into_error().unwrap_err().state(), QpState::Unknown);
+    drop((b, rig));
+    assert_eq!(pool.available(), 0, "the destroy failed");
 }
 
 #[test]

@@ -193,15 +193,6 @@ fn advance(qp: AnyQp, peer: Option<Endpoint>) -> AnyQp {
     }
 }
 
-fn endpoint(qp: &AnyQp) -> Option<Endpoint> {
-    match qp {
-        AnyQp::Init(qp) => Some(qp.endpoint()),
-        AnyQp::Rtr(qp) => Some(qp.endpoint()),
-        AnyQp::Rts(qp) => Some(qp.endpoint()),
-        _ => None,
-    }
-}
-
 /// Asks the device directly. It may have gone to ERR by itself since the last confirmation.
 fn assert_agrees(qp: &AnyQp) {
     let (raw, typed) = match qp {
@@ -252,7 +243,7 @@ fn run(device: &Device, steps: Vec<(usize, Action, Option<Fault>)>) -> [u64; 2] 
             _ => {}
         }
         let qp = match (&action, qp) {
-            (Action::Advance, qp) => advance(qp, qps[index ^ 1].as_ref().and_then(endpoint)),
+            (Action::Advance, qp) => advance(qp, qps[index ^ 1].as_ref().and_then(AnyQp::endpoint)),
             (Action::Pause, AnyQp::Rts(qp)) => settled(qp.into_sqd()),
             (Action::Fail, qp) => settled(qp.into_error()),
             (Action::Reset, qp) => settled(qp.into_reset()),
@@ -260,7 +251,7 @@ fn run(device: &Device, steps: Vec<(usize, Action, Option<Fault>)>) -> [u64; 2] 
             (Action::Reconnect, qp) => {
                 let both = [qp, qps[index ^ 1].take().unwrap()]
                     .map(|qp| advance(settled(qp.into_reset()), None));
-                let ([at_a, at_b], [a, b]) = (both.each_ref().map(endpoint), both);
+                let ([at_a, at_b], [a, b]) = (both.each_ref().map(AnyQp::endpoint), both);
                 qps[index ^ 1] = Some(advance(advance(b, at_a), None));
                 advance(advance(a, at_b), None)
             }

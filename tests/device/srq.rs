@@ -102,9 +102,9 @@ fn reset_waits_for_the_drain() {
     rig.succeed::<1>();
 
     let failed = server.into_reset().unwrap_err();
-    assert_eq!((failed.cause(), failed.kind()), (Cause::Refused, ErrorKind::Busy));
+    assert_eq!((failed.cause(), failed.kind()), (Cause::LibraryRefused, ErrorKind::Busy));
     let mut server = failed.into_qp().into_error().unwrap();
-    server.drain(&mut cq, PATIENCE).unwrap();
+    server.wait_flushed(&mut cq, PATIENCE).unwrap();
     let (mut client, _server) =
         connect(rig.init(QpConfig::default()), server.into_reset().unwrap().into_init().unwrap());
     client.post_send(9, b"second").unwrap();

@@ -211,7 +211,7 @@ fn a_drain_that_never_ends_has_a_deadline_and_blocks_resuming() {
     });
     assert_eq!(qp.wait_drained(Duration::from_millis(20)).unwrap_err().kind(), ErrorKind::TimedOut);
     let failed = qp.into_rts().unwrap_err();
-    assert_eq!((failed.cause(), failed.state()), (Cause::Refused, QpState::Sqd));
+    assert_eq!((failed.cause(), failed.state()), (Cause::LibraryRefused, QpState::Sqd));
     assert_mentions(&failed, &["wait_drained"]);
 }
 

@@ -52,7 +52,6 @@ pub fn rows_of<T: Transport>() -> impl Iterator<Item = crate::table::Row> {
     crate::table::rows().into_iter().filter(|row| row.transport == T::KIND.to_string())
 }
 
-/// A change within a state has no `Cause`.
 pub struct Failed<T: Transport> {
     pub cause: Option<Cause>,
     pub error: Error,
@@ -71,7 +70,7 @@ pub fn step<T: Walk>(qp: AnyQp<T>, to: QpState) -> Result<AnyQp<T>, Failed<T>> {
     fn stayed<S: CanReconfigure, T: Transport>(mut qp: Qp<S, T>) -> Result<AnyQp<T>, Failed<T>> {
         match qp.reconfigure(Attrs::new()) {
             Ok(()) => Ok(qp.into()),
-            Err(error) => Err(Failed { cause: None, error, qp: qp.into() }),
+            Err(error) => Err(Failed { cause: error.transition_cause(), error, qp: qp.into() }),
         }
     }
     match (qp, to) {

@@ -97,7 +97,7 @@ fn a_port_that_is_down_has_its_own_message_and_events() {
     assert_eq!(error.kind(), ErrorKind::PortDown);
     assert_mentions(&error, &["rxe0 port 1 is down", "ip link set"]);
     assert_eq!(
-        Device::open_unchecked("rxe0").unwrap().port_info(1).unwrap().state,
+        Device::open_any_state("rxe0").unwrap().port_info(1).unwrap().state,
         PortState::Down
     );
     let qp = rig.pd.create_qp::<Rc>(&rig.cq, QpConfig::default()).unwrap();

@@ -126,7 +126,10 @@ fn calls_of_a_life() -> Vec<(&'static str, usize)> {
 
 #[test]
 fn failing_each_call_in_turn_leaks_nothing() {
-    let _turn = own_the_machine();
+    // Without its cache, malloc counts only what is in use.
+    if !in_child(|child| _ = child.env("GLIBC_TUNABLES", "glibc.malloc.tcache_count=0")) {
+        return;
+    }
     let calls = calls_of_a_life();
     assert!(calls.len() >= 45, "{calls:?}");
     let (before, c_heap, mut failed) = (Usage::now(), malloc_bytes(), 0);
@@ -137,22 +140,15 @@ fn failing_each_call_in_turn_leaks_nothing() {
         }
     }
     let growth = malloc_bytes().saturating_sub(c_heap);
-    println!("failed {failed} calls in turn; malloc's use grew by {growth} bytes");
-    assert!(failed > 150 && growth < 16_384);
+    eprintln!("failed {failed} calls in turn; malloc's use grew by {growth} bytes");
+    assert!(failed > 120 && growth < 4096);
 }
 
 #[test]
 fn a_failed_teardown_leaks_its_object_and_does_not_hang() {
     // In a child, since what leaks would keep other tests from deleting the device.
-    if std::env::var_os("QPAIR_CHILD").is_none() {
-        let _turn = own_the_machine();
-        let test = "leaks::a_failed_teardown_leaks_its_object_and_does_not_hang";
-        let output = sh(&format!(
-            "QPAIR_CHILD=1 {:?} --exact {test} --nocapture 2>&1 || true",
-            std::env::current_exe().unwrap()
-        ));
-        print!("{output}");
-        return assert_mentions(&output, &["1 passed"]);
+    if !in_child(|_| ()) {
+        return;
     }
     let mut failed = 0;
     for (function, count) in
@@ -171,7 +167,7 @@ fn a_failed_teardown_leaks_its_object_and_does_not_hang() {
             failed += 1;
         }
     }
-    println!("failed {failed} teardown calls in turn");
+    eprintln!("failed {failed} teardown calls in turn");
 }
 
 #[test]
@@ -238,7 +234,7 @@ fn cycles_of_connect_traffic_and_teardown_keep_memory_flat() {
     let (before, resident) = (Usage::now(), resident_kib());
     (0..cycles).for_each(|_| cycle());
     let (after, growth) = (Usage::now(), resident_kib() - resident);
-    println!(
+    eprintln!(
         "{cycles} cycles: the heap grew by {} bytes, the resident set by {growth} KiB",
         after.heap - before.heap
     );

@@ -8,18 +8,6 @@ use qpair::*;
 use crate::support::*;
 use crate::*;
 
-/// Runs the calling test again in a child process that `prepare` sets up. True in that child.
-fn in_child(test: &str, prepare: impl FnOnce(&mut Command)) -> bool {
-    if std::env::var_os("QPAIR_CHILD").is_some() {
-        return true;
-    }
-    let _turn = own_the_machine();
-    let mut child = Command::new(std::env::current_exe().unwrap());
-    prepare(child.args(["--exact", test]).env("QPAIR_CHILD", "1"));
-    assert_mentions(&String::from_utf8_lossy(&child.output().unwrap().stdout), &["1 passed"]);
-    false
-}
-
 /// Root is exempt from the locked-memory limit, and from file permissions.
 fn become_nobody() {
     // SAFETY: it changes only this process's credentials.
@@ -38,7 +26,7 @@ fn the_locked_memory_limit_is_named_with_its_remedy() {
             Ok(())
         });
     };
-    if in_child("limits::the_locked_memory_limit_is_named_with_its_remedy", limit) {
+    if in_child(limit) {
         let pd = Rig::new().pd;
         become_nobody();
         let _fits = pd.alloc(1 << 19).unwrap();
@@ -53,7 +41,7 @@ fn the_locked_memory_limit_is_named_with_its_remedy() {
 
 #[test]
 fn a_device_file_that_is_closed_to_the_user_is_named() {
-    if in_child("limits::a_device_file_that_is_closed_to_the_user_is_named", |_| ()) {
+    if in_child(|_| ()) {
         sh("chmod 600 /dev/infiniband/uverbs*");
         Device::names().unwrap();
         become_nobody();
@@ -65,9 +53,7 @@ fn a_device_file_that_is_closed_to_the_user_is_named() {
 
 #[test]
 fn mlx5_without_its_locks_is_refused() {
-    if in_child("limits::mlx5_without_its_locks_is_refused", |child| {
-        _ = child.env("MLX5_SINGLE_THREADED", "1")
-    }) {
+    if in_child(|child| _ = child.env("MLX5_SINGLE_THREADED", "1")) {
         let _driver = interpose::imitate(interpose::Driver::Mlx5);
         assert_mentions(&Device::open_default().unwrap_err(), &["MLX5_SINGLE_THREADED"]);
     }

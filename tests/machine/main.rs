@@ -39,6 +39,9 @@ struct Undo(&'static str);
 impl Drop for Undo {
     fn drop(&mut self) {
         let _ = Command::new("sh").args(["-c", self.0]).status();
+        if std::thread::panicking() {
+            return;
+        }
         eventually(|| {
             qpair::Device::open_default().is_ok_and(|device| device.gids(1).unwrap().len() == 2)
         });
@@ -53,4 +56,19 @@ fn eventually(mut holds: impl FnMut() -> bool) {
         assert!(start.elapsed() < support::PATIENCE, "it never came true");
         std::thread::sleep(Duration::from_millis(20));
     }
+}
+
+/// Runs the calling test again in a child process that `prepare` sets up. True in that child.
+fn in_child(prepare: impl FnOnce(&mut Command)) -> bool {
+    if std::env::var_os("QPAIR_CHILD").is_some() {
+        return true;
+    }
+    let _turn = own_the_machine();
+    let mut child = Command::new(std::env::current_exe().unwrap());
+    child.args(["--exact", std::thread::current().name().unwrap(), "--nocapture"]);
+    prepare(child.env("QPAIR_CHILD", "1"));
+    let output = child.output().unwrap();
+    eprint!("{}", String::from_utf8_lossy(&output.stderr));
+    support::assert_mentions(&String::from_utf8_lossy(&output.stdout), &["1 passed"]);
+    false
 }

@@ -24,25 +24,12 @@ fn a_deleted_device_gives_errors_and_every_buffer() {
     #[cfg(feature = "cm")]
     assert_eq!(listener.wait(PATIENCE).unwrap_err().kind(), ErrorKind::DeviceGone);
 
-    let mut in_flight = 4;
-    let mut fails = || match a.post_write(9, pool.take().unwrap(), region.remote()) {
-        Err(refused) => Some(refused.to_string()),
-        Ok(()) => match rig.cq.wait(std::time::Duration::from_secs(5)) {
-            Ok(done) => {
-                in_flight -= usize::from(done.tag() != 9);
-                done.result().err().map(|error| error.to_string())
-            }
-            Err(error) => Some(error.to_string()),
-        },
-    };
-    println!("traffic: {:?}", (0..3).find_map(|_| fails()));
-    let created =
-        rig.pd.create_qp::<Rc>(&rig.cq, QpConfig::default()).and_then(|qp| Ok(qp.into_init()?));
-    println!("a new queue pair: {:?}", created.unwrap_err());
-
+    // The connection may go on until then, as it does on rxe; if not, it must say so.
+    if a.post_write(9, pool.take().unwrap(), region.remote()).is_ok() {
+        assert!(rig.next().into_buffer().is_some());
+    }
     drop((a, b));
     while rig.cq.poll().is_ok_and(|done| done.is_some()) {}
-    println!("{} of 8 buffers are back", pool.available());
     assert_eq!(pool.available(), 8);
     #[cfg(feature = "cm")]
     drop(listener);

@@ -41,7 +41,7 @@ impl Stop {
 
     pub fn of_step<T: Transport>(from: QpState, failed: &TransitionError<T>) -> Self {
         let outcome: Outcome = match failed.cause() {
-            Cause::Refused => Outcome::RefusedByQpair,
+            Cause::LibraryRefused => Outcome::RefusedByQpair,
             Cause::DriverRefused if failed.state() == from => Outcome::RefusedByDriver,
             // A refusal must leave the queue pair as it was.
             Cause::DriverRefused | Cause::WrongState => Outcome::WrongState,

@@ -94,7 +94,7 @@ impl Entry {
 
     /// Keeps what it has read if a later query fails.
     fn fill(&mut self) -> qpair::Result<()> {
-        let device = Device::open_unchecked(&self.name)?;
+        let device = Device::open_any_state(&self.name)?;
         self.identity = Some(Identity::of(&device));
         self.limits = Some(Limits::of(device.info()));
         for number in 1..=device.info().ports {

@@ -1,0 +1,9 @@
+//! The tests that need no device, and so run outside the guest.
+
+#[path = "../common/table.rs"]
+mod table;
+
+mod compile_fail;
+mod formats;
+mod layout;
+mod ring_model;
