@@ -59,7 +59,7 @@ pub(super) fn vanished(peer: SocketAddr, how: &str) -> Error {
 
 pub(super) fn device_removed() -> Error {
     let message = "the RDMA device is being removed. Drop everything that was made on it: the \
-        removal may wait for that";
+        removal may wait for that, and on soft-RoCE for this process to end";
     Error::new(ErrorKind::DeviceGone, message)
 }
 

@@ -51,56 +51,53 @@ impl Cq {
     /// own result, so that the caller's checks of it fold away.
     #[inline(always)]
     pub(super) fn take_plain(&mut self) -> Option<Completion> {
-        const RECEIVE_BUFFER: u8 = PLAIN | BUFFER | RequestKind::Recv as u8;
+        const RECEIVE: u8 = PLAIN | BUFFER | RequestKind::Recv as u8;
 
         let wc = self.fetched.peek_or_end();
         let reader = self.readers.get_mut(ring_index(wc.wr_id))?;
-        let (at, qp_num, report) = (reader.at, reader.qp_num, Report::of_success(wc));
+        let (at, qp_num) = (reader.at, reader.qp_num);
         if wc.status != sys::IBV_WC_SUCCESS || wc.qp_num != qp_num {
             return None;
         }
-        let is_named = wc.wr_id == at.id();
-        // SAFETY: a reader keeps its ring alive, and the CQ that of the vacant ones.
-        let state = unsafe { at.state() };
-        if !is_named
-            && (state & SILENT == 0
-                || !(self.fetched.is_settling() || reader.settles(&mut self.fetched)))
-        {
-            return None;
-        }
-        let fetched = &mut self.fetched;
-        // SAFETY: each arm has seen a value in the slot, so it is not the wall. The device has
-        // completed this request, or a later one that stands for it. The completion names a ring,
-        // so it is not the end.
-        let mut take = move || unsafe {
-            if is_named {
-                fetched.advance_unchecked();
+        // SAFETY: a reader keeps its ring alive, and the CQ that of the vacant ones. Each arm has
+        // seen a value in the slot, so it is not the wall, and `BUFFER` says what the value holds.
+        // The device has completed this request, or a later one that stands for it. The completion
+        // names a ring, so it is not the end.
+        unsafe {
+            let state = at.state();
+            if wc.wr_id != at.id() {
+                let settles = state & (SILENT | PLAIN) == SILENT | PLAIN
+                    && (self.fetched.is_settling() || reader.settles(&mut self.fetched));
+                if !settles {
+                    return None;
+                }
+                let (tag, held) = reader.take_plain(at);
+                if state & BUFFER != 0 {
+                    let held = Held::Buffer(held.into_buffer_unchecked());
+                    return Some(Completion::new(tag, held, state, qp_num, Report::default()));
+                }
+                Some(Completion::new(tag, held, state, qp_num, Report::default()))
+            } else if state == RECEIVE {
+                if wc.opcode != sys::IBV_WC_RECV {
+                    return None;
+                }
+                let ((tag, held), report) = (reader.take_plain(at), Report::of_success(wc));
+                let mut buffer = held.into_buffer_unchecked();
+                buffer.set_received(report.byte_len);
+                self.fetched.advance_unchecked();
+                Some(Completion::new(tag, Held::Buffer(buffer), state, qp_num, report))
+            } else if state & BUFFER != 0 {
+                let (tag, held) = reader.take_plain(at);
+                self.fetched.advance_unchecked();
+                let held = Held::Buffer(held.into_buffer_unchecked());
+                Some(Completion::new(tag, held, state, qp_num, Report::default()))
+            } else if state & PLAIN != 0 {
+                let ((tag, held), report) = (reader.take_plain(at), Report::of_success(wc));
+                self.fetched.advance_unchecked();
+                Some(Completion::new(tag, held, state, qp_num, report))
+            } else {
+                None
             }
-            reader.at.advance(at);
-            let Entry { tag, held, path } = at.take();
-            // A plain request has none.
-            mem::forget(path);
-            (tag, held)
-        };
-        // SAFETY: only used under `BUFFER`, which says what the slot holds.
-        let buffer = |held: Held| unsafe { held.into_buffer_unchecked() };
-
-        if state == RECEIVE_BUFFER {
-            if report.opcode != sys::IBV_WC_RECV {
-                return None;
-            }
-            let (tag, held) = take();
-            let mut buffer = buffer(held);
-            buffer.set_received(report.byte_len);
-            Some(Completion::new(tag, Held::Buffer(buffer), state, qp_num, report))
-        } else if state & BUFFER != 0 {
-            let (tag, held) = take();
-            Some(Completion::new(tag, Held::Buffer(buffer(held)), state, qp_num, report))
-        } else if state & PLAIN != 0 {
-            let (tag, held) = take();
-            Some(Completion::new(tag, held, state, qp_num, report))
-        } else {
-            None
         }
     }
 
@@ -273,6 +270,20 @@ impl Cq {
 }
 
 impl Reader {
+    /// # Safety
+    /// As `Position::take`, for a `PLAIN` request. `at` is a copy of this reader's position.
+    #[inline(always)]
+    unsafe fn take_plain(&mut self, at: Position) -> (u64, Held) {
+        // SAFETY: passed on from the caller.
+        let Entry { tag, held, path } = unsafe {
+            self.at.advance(at);
+            at.take()
+        };
+        // A plain request has none.
+        mem::forget(path);
+        (tag, held)
+    }
+
     /// Whether the first completion names a request in this ring. If so it is marked, since it
     /// stands for every unsignaled one before that.
     #[cold]

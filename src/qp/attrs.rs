@@ -110,6 +110,7 @@ macro_rules! takes {
         impl<T: Transport> Takes<attribute::$name> for Attrs<$from, $to, T> {}
     };
     ($name:ident, connected, $from:ty, $to:ty) => {
+        #[diagnostic::do_not_recommend]
         impl<T: Connected> Takes<attribute::$name> for Attrs<$from, $to, T> {}
     };
     ($name:ident, $transport:ident, $from:ty, $to:ty) => {

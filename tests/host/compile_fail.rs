@@ -60,7 +60,8 @@ fn judge(name: &str, cases: &[Case]) {
             .and_then(|spans| spans.iter().find(|span| span["is_primary"] == true));
         if let (Some(span), Some("error")) = (primary, message["level"].as_str()) {
             let index = span["line_start"].as_u64().unwrap() as usize - 2;
-            *errors.entry(index).or_default() += message["message"].as_str().unwrap();
+            *errors.entry(index).or_default() +=
+                &message["message"].as_str().unwrap().replace("qpair::", "");
         }
     }
     assert!(!errors.is_empty(), "{}", String::from_utf8_lossy(&output.stderr));

@@ -109,7 +109,9 @@ fn a_port_that_is_down_has_its_own_message_and_events() {
 #[cfg(feature = "cm")]
 #[test]
 fn rdma_cm_connects_over_ipv6() {
-    let _turn = own_the_machine();
+    if !in_child(|_| ()) {
+        return;
+    }
     let _undo = add_ipv6();
     let mut rig = Rig::new();
     let mut listener =
@@ -133,7 +135,9 @@ fn rdma_cm_connects_over_ipv6() {
 #[cfg(feature = "cm")]
 #[test]
 fn rdma_cm_tells_no_route_from_no_rdma_device() {
-    let _turn = own_the_machine();
+    if !in_child(|_| ()) {
+        return;
+    }
     let _undo = Undo("ip link del plain");
     sh(
         "ip link add plain type dummy; ip address add 198.51.100.1/24 dev plain; ip link set plain up",

@@ -1,6 +1,7 @@
 //! After any failure, and after many cycles, the process and the kernel are as they began.
 
 use std::cell::Cell;
+use std::process::Command;
 use std::rc::Rc as Shared;
 use std::time::Duration;
 
@@ -19,7 +20,9 @@ struct Usage {
 
 impl Usage {
     fn now() -> Self {
-        let summary = sh("rdma resource");
+        let summary =
+            String::from_utf8(Command::new("rdma").arg("resource").output().unwrap().stdout)
+                .unwrap();
         let count = |name| {
             summary
                 .split_whitespace()
@@ -172,7 +175,9 @@ fn a_failed_teardown_leaks_its_object_and_does_not_hang() {
 
 #[test]
 fn failed_connections_leak_nothing() {
-    let _turn = own_the_machine();
+    if !in_child(|_| ()) {
+        return;
+    }
     let fail_in_every_way = || {
         let rig = Rig::new();
         let mut listener = cm::Listener::<Rc>::bind((local_ip(), 0).into()).unwrap();
@@ -204,7 +209,9 @@ fn failed_connections_leak_nothing() {
 /// `QPAIR_CYCLES` makes a longer run.
 #[test]
 fn cycles_of_connect_traffic_and_teardown_keep_memory_flat() {
-    let _turn = own_the_machine();
+    if !in_child(|_| ()) {
+        return;
+    }
     let cycles: usize = std::env::var("QPAIR_CYCLES").map_or(100, |count| count.parse().unwrap());
     let mut rig = Rig::new();
     let mut listener = cm::Listener::<Rc>::bind((local_ip(), 0).into()).unwrap();

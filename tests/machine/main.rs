@@ -59,16 +59,26 @@ fn eventually(mut holds: impl FnMut() -> bool) {
 }
 
 /// Runs the calling test again in a child process that `prepare` sets up. True in that child.
+///
+/// Tests that use rdma_cm need this: librdmacm keeps its device open until the process ends, and
+/// rxe cannot be deleted meanwhile.
 fn in_child(prepare: impl FnOnce(&mut Command)) -> bool {
-    if std::env::var_os("QPAIR_CHILD").is_some() {
-        return true;
+    if !is_child() {
+        let _turn = own_the_machine();
+        run_child(prepare);
     }
-    let _turn = own_the_machine();
+    is_child()
+}
+
+fn is_child() -> bool {
+    std::env::var_os("QPAIR_CHILD").is_some()
+}
+
+fn run_child(prepare: impl FnOnce(&mut Command)) {
     let mut child = Command::new(std::env::current_exe().unwrap());
     child.args(["--exact", std::thread::current().name().unwrap(), "--nocapture"]);
     prepare(child.env("QPAIR_CHILD", "1"));
     let output = child.output().unwrap();
     eprint!("{}", String::from_utf8_lossy(&output.stderr));
     support::assert_mentions(&String::from_utf8_lossy(&output.stdout), &["1 passed"]);
-    false
 }

@@ -1,7 +1,5 @@
 //! Deleting the device under a live connection.
 
-use std::process::Command;
-
 use qpair::*;
 
 use crate::support::*;
@@ -9,8 +7,19 @@ use crate::*;
 
 #[test]
 fn a_deleted_device_gives_errors_and_every_buffer() {
+    if is_child() {
+        return use_the_device_while_it_is_deleted();
+    }
     let _turn = own_the_machine();
     let _undo = Undo("rdma link add rxe0 type rxe netdev rxelink");
+    run_child(|_| ());
+    eventually(|| !std::path::Path::new("/sys/class/infiniband/rxe0").exists());
+    let error = Device::open_default().unwrap_err();
+    assert_eq!(error.kind(), ErrorKind::NoDevice);
+    assert_mentions(&error, &["there is no RDMA device", "rdma link add"]);
+}
+
+fn use_the_device_while_it_is_deleted() {
     let mut rig = Rig::new();
     let (pool, region) = (rig.pd.alloc_pool(8, 64).unwrap(), rig.exposed(64));
     let (mut a, mut b) = rig.pair();
@@ -19,7 +28,7 @@ fn a_deleted_device_gives_errors_and_every_buffer() {
     (0..4).for_each(|tag| b.post_recv(tag, pool.take().unwrap()).unwrap());
 
     // rxe cannot take a device from its users, so the command waits until they let go.
-    let mut deletion = Command::new("rdma").args(["link", "delete", "rxe0"]).spawn().unwrap();
+    sh("rdma link delete rxe0 >/dev/null 2>&1 &");
     eventually(|| Device::open_default().is_err());
     #[cfg(feature = "cm")]
     assert_eq!(listener.wait(PATIENCE).unwrap_err().kind(), ErrorKind::DeviceGone);
@@ -31,13 +40,4 @@ fn a_deleted_device_gives_errors_and_every_buffer() {
     drop((a, b));
     while rig.cq.poll().is_ok_and(|done| done.is_some()) {}
     assert_eq!(pool.available(), 8);
-    #[cfg(feature = "cm")]
-    drop(listener);
-    drop((rig, pool, region));
-    eventually(|| deletion.try_wait().unwrap().is_some());
-    assert!(deletion.wait().unwrap().success());
-
-    let error = Device::open_default().unwrap_err();
-    assert_eq!(error.kind(), ErrorKind::NoDevice);
-    assert_mentions(&error, &["there is no RDMA device", "rdma link add"]);
 }
