@@ -1,7 +1,7 @@
 //! The messages on the TCP connection. Each is `cp`, a kind, a length of one byte, and a body.
 
 use std::io::{self, Read, Write};
-use std::net::TcpStream;
+use std::net::{Shutdown, TcpStream};
 use std::time::Duration;
 
 use qpair::RemoteSlice;
@@ -116,6 +116,7 @@ impl Control {
     pub fn close(mut self, outcome: &Result<()>) {
         let Err(Failure::Fatal(reason)) = outcome else { return };
         if self.send(Message::Abort(reason.clone())).is_ok() {
+            let _ = self.0.shutdown(Shutdown::Write);
             // Closing with unread bytes resets the connection, which could overtake the reason.
             let _ = io::copy(&mut (&self.0).take(4096), &mut io::sink());
         }

@@ -1,1 +1,10 @@
-//! Filled in together with the programs that it tests.
+//! The two applications, on one host. `tests/wire` has them on two, with a faulty link.
+
+mod copy;
+#[cfg(all(feature = "cm", feature = "tokio"))]
+mod kv;
+#[cfg(all(feature = "cm", feature = "tokio"))]
+mod kv_server;
+mod process;
+mod relay;
+mod scratch;

@@ -1,0 +1,74 @@
+//! `kv_server` and `kv_client`, on the ports 21100 to 21199.
+
+use std::net::SocketAddr;
+
+use qpair::{ErrorKind, QpConfig, Rc, cm};
+
+use super::kv_server::KvServer;
+use super::process::Process;
+use super::scratch::noise;
+use crate::support::{PATIENCE, Rig, assert_mentions, local_ip};
+
+const ENDLESS: &str = "--rounds 1000000000";
+
+fn address(port: u16) -> SocketAddr {
+    (local_ip(), port).into()
+}
+
+#[test]
+fn stores_values_and_explains_bad_input() {
+    let server = KvServer::start(address(21100), "--capacity 100000");
+    let put = |key: &str, value: &[u8]| {
+        Process::example_with_input(&format!("kv_client {} put {key}", server.address), value)
+    };
+    for value in [noise(0), noise(65536)] {
+        put("key", &value).succeeds();
+        let mut get = server.client("get key");
+        get.succeeds();
+        assert!(get.output() == value, "a value of {} bytes came back wrong", value.len());
+    }
+    put("second", &noise(65536)).fails(&["no room"]);
+    server.client("get second").fails(&["no key \"second\""]);
+    put("key", &noise(65537)).fails(&["at most 65536 bytes"]);
+    put(&"k".repeat(251), b"").fails(&["at most 250 bytes"]);
+    Process::example(&format!("kv_client {} get key", address(21101))).fails(&["nobody listens"]);
+    Process::example(&format!("kv_server {}", server.address)).fails(&["another program has it"]);
+
+    let route = cm::Route::<Rc>::resolve(server.address, PATIENCE).unwrap().wait().unwrap();
+    let qp = Rig::new().init::<Rc>(QpConfig::default());
+    let refused = route.connect(qp, b"hello", PATIENCE).unwrap().wait().unwrap_err();
+    assert_eq!(refused.kind(), ErrorKind::Rejected);
+    assert_mentions(&refused, &["this port is for kv_client"]);
+    server.stop();
+}
+
+#[test]
+fn serves_256_connections_at_once() {
+    let mut server = KvServer::start(address(21110), "--timeout 100").measured();
+    let load = "load --connections 256 --rounds 2 --max-value 2000 --seed 1 --timeout 100";
+    assert_mentions(&server.client(load).succeeds(), &["connected 256 ", "verified 512 values"]);
+    server.assert_back_to_idle();
+    server.stop();
+}
+
+/// The server's books would count a receive that the device has lost as posted. So the SRQ has
+/// only one, without which nothing works.
+#[test]
+fn killed_clients_cost_the_server_nothing() {
+    let mut server = KvServer::start(address(21120), "--clients 4 --receives 1").measured();
+    for round in 1..=2 {
+        let mut client = server.client(&format!("load --connections 4 {ENDLESS}"));
+        client.until_it_says("connected");
+        server.until_it_has_keys(16 * round);
+        if round == 1 {
+            let busy = server.usage();
+            assert_eq!((busy.qps, busy.cm_ids), (4, 5));
+            server.client("get key").fails(&["too many clients"]);
+        }
+        client.kill();
+        server.assert_back_to_idle();
+    }
+    let mut last = server.client("load --connections 4 --rounds 4");
+    assert_mentions(&last.succeeds(), &["verified 16 values"]);
+    server.stop();
+}

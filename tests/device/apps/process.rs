@@ -1,0 +1,164 @@
+//! Child processes with a deadline, which die with their test.
+#![allow(dead_code, reason = "each test program uses a part")]
+
+use std::fs::{self, File};
+use std::process::{Child, Command, ExitStatus};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use super::scratch::Scratch;
+use crate::support::{assert_mentions, example};
+
+/// For any one wait. Only a failing test lasts that long.
+pub fn deadline() -> Duration {
+    Duration::from_secs(if soaking() { 1200 } else { 90 })
+}
+
+pub fn soaking() -> bool {
+    std::env::var_os("QPAIR_SOAK").is_some_and(|value| value == "1")
+}
+
+/// Repeats `attempt` until it succeeds. Its last error is the message of the failure.
+#[track_caller]
+pub fn eventually<T>(mut attempt: impl FnMut() -> Result<T, String>) -> T {
+    let (started, limit) = (Instant::now(), deadline());
+    loop {
+        match attempt() {
+            Ok(value) => return value,
+            Err(why) => assert!(started.elapsed() < limit, "after {limit:?}: {why}"),
+        }
+        thread::sleep(Duration::from_millis(30));
+    }
+}
+
+pub struct Process {
+    child: Child,
+    command: String,
+    files: Scratch,
+}
+
+impl Process {
+    /// `line` is an example's name and its arguments, split at blanks.
+    pub fn example(line: &str) -> Self {
+        Self::example_with_input(line, b"")
+    }
+
+    pub fn example_with_input(line: &str, input: &[u8]) -> Self {
+        let mut words = line.split_whitespace();
+        Self::spawn(Command::new(example(words.next().unwrap())).args(words), input)
+    }
+
+    /// Runs a system's program, which must succeed, and gives its output.
+    #[track_caller]
+    pub fn tool(line: &str) -> String {
+        let mut words = line.split_whitespace();
+        let path = format!("{}:/usr/sbin:/sbin", std::env::var("PATH").unwrap());
+        let mut command = Command::new(words.next().unwrap());
+        Self::spawn(command.args(words).env("PATH", path), b"").succeeds()
+    }
+
+    pub fn spawn(command: &mut Command, input: &[u8]) -> Self {
+        let files = Scratch::new();
+        let log = File::create(files.path("log")).unwrap();
+        command.stdin(File::open(files.file("input", input)).unwrap());
+        command.stdout(log.try_clone().unwrap()).stderr(log);
+        let child = command.spawn().unwrap_or_else(|error| panic!("{command:?}: {error}"));
+        Self { child, command: format!("{command:?}"), files }
+    }
+
+    pub fn pid(&self) -> u32 {
+        self.child.id()
+    }
+
+    /// Both of its streams, so far.
+    pub fn output(&self) -> Vec<u8> {
+        fs::read(self.files.path("log")).unwrap()
+    }
+
+    pub fn log(&self) -> String {
+        String::from_utf8_lossy(&self.output()).into()
+    }
+
+    /// Waits for `condition`, and fails at once if the process ends without it.
+    #[track_caller]
+    pub fn until(&mut self, what: &str, mut condition: impl FnMut(&Self) -> bool) {
+        eventually(|| {
+            let ended = self.child.try_wait().unwrap();
+            if condition(self) {
+                return Ok(());
+            }
+            assert_eq!(ended, None, "{} ended before {what}", self.command);
+            Err(format!("{} has not come to {what}", self.command))
+        });
+    }
+
+    #[track_caller]
+    pub fn until_it_says(&mut self, text: &str) {
+        self.until(&format!("{text:?}"), |process| process.log().contains(text));
+    }
+
+    #[track_caller]
+    pub fn succeeds(&mut self) -> String {
+        let status = self.status();
+        assert!(status.success(), "{} ended with {status}", self.command);
+        self.log()
+    }
+
+    /// It must exit with 1, so neither panic nor crash, and its last line must say why.
+    #[track_caller]
+    pub fn fails(&mut self, parts: &[&str]) -> String {
+        assert_eq!(self.status().code(), Some(1), "the exit code of {}", self.command);
+        let reason = self.log().lines().last().unwrap_or_default().to_owned();
+        assert_mentions(&reason, parts);
+        reason
+    }
+
+    /// SIGKILL, which must find it running.
+    #[track_caller]
+    pub fn kill(&mut self) {
+        self.child.kill().unwrap();
+        assert_eq!(self.status().code(), None, "{} had ended by itself", self.command);
+    }
+
+    pub fn signal(&mut self, signal: i32) {
+        assert_eq!(self.child.try_wait().unwrap(), None, "{} has ended", self.command);
+        // SAFETY: it touches no memory, and the child is not reaped, so the id is still its own.
+        assert_eq!(unsafe { libc::kill(self.pid() as i32, signal) }, 0);
+    }
+
+    #[track_caller]
+    fn status(&mut self) -> ExitStatus {
+        eventually(|| {
+            self.child.try_wait().unwrap().ok_or_else(|| format!("{} still runs", self.command))
+        })
+    }
+}
+
+impl Drop for Process {
+    fn drop(&mut self) {
+        if thread::panicking() {
+            eprintln!("--- {}\n{}", self.command, self.log());
+        }
+        let _ = self.child.kill();
+        let _ = self.child.wait();
+    }
+}
+
+/// The QP number and the offset of each connection in a log of `copy`.
+pub fn connections(log: &str) -> Vec<(u32, u64)> {
+    let parse = |line: &str| {
+        let (qp_num, rest) = line.split_once("ing on QP ")?.1.split_once(" at byte ")?;
+        Some((qp_num.parse().ok()?, rest.split_once(" of ")?.0.parse().ok()?))
+    };
+    log.lines().filter_map(parse).collect()
+}
+
+/// Gives the offset at which it last resumed.
+#[track_caller]
+pub fn assert_resumed_on_one_qp(log: &str) -> u64 {
+    let all = connections(log);
+    assert!(all.len() > 1 && all.iter().all(|(qp_num, _)| *qp_num == all[0].0), "{log}");
+    let offset = all[all.len() - 1].1;
+    assert!(offset > 0, "it began again: {log}");
+    offset
+}

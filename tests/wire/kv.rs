@@ -1,0 +1,100 @@
+//! The scenarios of `kv_server` and `kv_client`.
+
+use std::net::SocketAddr;
+
+use crate::kv_server::KvServer;
+use crate::process::Process;
+use crate::stage::{SERVER_IP, Side, Stage};
+use crate::support::assert_mentions;
+
+const ENDLESS: &str = "--rounds 1000000000";
+
+fn address() -> SocketAddr {
+    (SERVER_IP, 21300).into()
+}
+
+fn serve(stage: &Stage, options: &str) -> KvServer {
+    let server = KvServer::start(address(), options).measured();
+    stage.tell("listening", "");
+    server
+}
+
+fn load(stage: &Stage, connections: usize, options: &str) -> Process {
+    stage.hear("listening");
+    Process::example(&format!("kv_client {} load --connections {connections} {options}", address()))
+}
+
+/// Gives the client's summary.
+#[track_caller]
+fn assert_verifies(stage: &Stage, connections: usize, rounds: usize) -> String {
+    let log = load(stage, connections, &format!("--rounds {rounds} --timeout 120")).succeeds();
+    assert_mentions(&log, &[&format!("verified {} values", connections * rounds)]);
+    log.lines().last().unwrap().into()
+}
+
+pub fn over(stage: &Stage, netem: &str) {
+    let impairment = stage.impair(netem);
+    stage.meet("impaired");
+    // rdma_cm sends a lost message again only after seconds.
+    let server = (stage.side == Side::Server).then(|| serve(stage, "--timeout 120"));
+    if stage.side == Side::Client {
+        let connections = stage.scaled(4);
+        let summary = assert_verifies(stage, connections, 12);
+        stage.report(format!("{connections} connections {summary}"));
+    }
+    stage.meet("verified");
+    stage.report(format!("{netem}: {}", impairment.statistics()));
+    server.map(KvServer::stop);
+}
+
+/// No disconnection reaches the server, which has to find out by itself.
+pub fn link_down_and_up(stage: &Stage) {
+    let connections = stage.scaled(4);
+    if stage.side == Side::Server {
+        let mut server = serve(stage, &format!("--timeout {}", stage.scaled(3)));
+        server.until_it_has_keys(4 * connections);
+        stage.meet("under way");
+        stage.hear("down");
+        stage.report(format!("back to {:?}", server.assert_back_to_idle()));
+        let log = server.process.log();
+        assert_eq!(log.matches("dropped 192.0.2.2").count(), connections, "{log}");
+        stage.report(log.lines().find(|line| line.starts_with("dropped")).unwrap());
+        stage.meet("forgotten");
+        stage.meet("verified");
+        server.stop();
+    } else {
+        let mut client =
+            load(stage, connections, &format!("{ENDLESS} --timeout {}", stage.scaled(3)));
+        stage.meet("under way");
+        stage.set_link("down");
+        stage.tell("down", "");
+        stage.report(client.fails(&["did not answer"]));
+        stage.meet("forgotten");
+        stage.set_link("up");
+        stage.until_the_port_works();
+        stage.report(assert_verifies(stage, connections, 4));
+        stage.meet("verified");
+    }
+}
+
+pub fn killed_peers(stage: &Stage) {
+    let connections = stage.scaled(16);
+    if stage.side == Side::Server {
+        let mut server = serve(stage, "--timeout 120");
+        server.until_it_has_keys(4 * connections);
+        let busy = server.usage();
+        assert_eq!((busy.qps, busy.cm_ids), (connections, connections + 1));
+        stage.meet("under way");
+        stage.report(format!("from {busy:?} back to {:?}", server.assert_back_to_idle()));
+        stage.meet("forgotten");
+        server.until_it_has_keys(8 * connections);
+        server.process.kill();
+    } else {
+        let options = format!("{ENDLESS} --timeout 120");
+        let mut client = load(stage, connections, &options);
+        stage.meet("under way");
+        client.kill();
+        stage.meet("forgotten");
+        stage.report(load(stage, connections, &options).fails(&["was closed"]));
+    }
+}
