@@ -41,7 +41,10 @@ struct Cli {
     /// The most bytes to store.
     #[arg(long, default_value_t = 1 << 30)]
     capacity: usize,
-    /// Seconds of silence after which a client is probed, and that it then has to answer.
+    /// Seconds of silence after which a client is probed.
+    #[arg(long, default_value_t = 30, value_parser = value_parser!(u32).range(1..))]
+    keepalive: u32,
+    /// Seconds that a client has to complete its connection, a transfer or a probe.
     #[arg(long, default_value_t = 30, value_parser = value_parser!(u32).range(1..))]
     timeout: u32,
 }
@@ -67,6 +70,7 @@ async fn run(cli: Cli) -> Result<()> {
         clients: cli.clients,
         receives: cli.receives,
         store_bytes: cli.capacity,
+        keepalive: Duration::from_secs(cli.keepalive.into()),
         timeout: Duration::from_secs(cli.timeout.into()),
     };
     let mut server: Server = Server::new(&device, limits)?;

@@ -13,6 +13,8 @@ use super::protocol::{MAX_VALUE, Result};
 
 /// Each connection overwrites a few keys of its own.
 const KEYS: u32 = 4;
+/// The places in the noise at which a value can start.
+const STARTS: usize = 4096;
 
 #[derive(Args, Clone, Copy)]
 pub struct Load {
@@ -96,7 +98,7 @@ struct Values {
 impl Values {
     fn new(seed: u64, max_len: usize) -> Self {
         let mut noise: Vec<u8> = Vec::new();
-        while noise.len() < MAX_VALUE + max_len {
+        while noise.len() < STARTS + max_len {
             let word: u64 = xxh3_64_with_seed(&noise.len().to_le_bytes(), seed);
             noise.extend_from_slice(&word.to_le_bytes());
         }
@@ -106,7 +108,6 @@ impl Values {
     fn of(&self, connection: usize, round: u32) -> &[u8] {
         let name: u64 = (connection as u64) << 32 | u64::from(round);
         let draw: u64 = xxh3_64_with_seed(&name.to_be_bytes(), self.seed);
-        &self.noise[(draw >> 32) as usize % MAX_VALUE..]
-            [..draw as u32 as usize % (self.max_len + 1)]
+        &self.noise[(draw >> 32) as usize % STARTS..][..draw as u32 as usize % (self.max_len + 1)]
     }
 }

@@ -17,6 +17,7 @@ pub struct Limits {
     pub clients: u32,
     pub receives: u32,
     pub store_bytes: usize,
+    pub keepalive: Duration,
     pub timeout: Duration,
 }
 
@@ -29,6 +30,7 @@ pub struct Server {
     /// By QP number.
     mailboxes: HashMap<u32, Mailbox>,
     store: Arc<Mutex<Store>>,
+    keepalive: Duration,
     timeout: Duration,
 }
 
@@ -49,6 +51,7 @@ impl Server {
             srq,
             mailboxes: HashMap::new(),
             store: Arc::new(Mutex::new(Store::new(limits.store_bytes))),
+            keepalive: limits.keepalive,
             timeout: limits.timeout,
         })
     }
@@ -69,13 +72,14 @@ impl Server {
         let connecting: Connecting = incoming.accept(qp, b"", self.timeout)?;
         self.mailboxes.insert(qp_num, mailbox);
 
-        let (store, timeout) = (self.store.clone(), self.timeout);
+        let (store, keepalive, timeout) = (self.store.clone(), self.keepalive, self.timeout);
         let serve = async move {
             let (qp, mut connection) = connecting.await?;
+            let session = Session { qp, inbox, slice, store, keepalive, timeout };
             tokio::select! {
                 biased;
                 closed = connection.closed() => Ok(closed.map(drop)?),
-                failed = Session { qp, inbox, slice, store, timeout }.serve(buffer) => failed,
+                failed = session.serve(buffer) => failed,
             }
         };
         Ok(async move {

@@ -34,6 +34,7 @@ pub struct Session {
     /// The client's memory for values.
     pub slice: RemoteSlice,
     pub store: Arc<Mutex<Store>>,
+    pub keepalive: Duration,
     pub timeout: Duration,
 }
 
@@ -41,7 +42,7 @@ impl Session {
     /// Ends only by failing. `buffer` is our side of each transfer.
     pub async fn serve(mut self, mut buffer: Buffer) -> Result<()> {
         loop {
-            let Ok(command) = timeout(self.timeout, self.inbox.commands.recv()).await else {
+            let Ok(command) = timeout(self.keepalive, self.inbox.commands.recv()).await else {
                 // A host that loses power or its link says nothing; only a request shows that.
                 self.perform(Request::write((), self.slice)).await?;
                 continue;

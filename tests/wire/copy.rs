@@ -85,7 +85,7 @@ pub fn link_down_and_up(stage: &Stage) {
     // A slow link keeps reads in flight, and leaves seconds to pull the cable in.
     let slow = stage.impair("rate 8mbit");
     stage.meet("impaired");
-    let mut party = Party::start(stage, Source::Noise(stage.scaled(8192)), "--timeout 3");
+    let mut party = Party::start(stage, Source::Noise(stage.scaled(6144)), "--timeout 3");
     if stage.side == Side::Client {
         party.until_under_way();
         stage.set_link("down");
@@ -103,18 +103,23 @@ pub fn link_down_and_up(stage: &Stage) {
     stage.report(log.lines().find(|line| line.starts_with("interrupted")).unwrap());
 }
 
+/// At the sender's end this time, so the receiver's reads leave and get no answer.
 pub fn link_down_for_good(stage: &Stage) {
-    // The sender's patience must cover the receiver's start, on a busy machine too.
-    let options = if stage.side == Side::Client { "--timeout 2 --patience 5" } else { "" };
-    let mut party = Party::start(stage, Source::Endless, options);
-    if stage.side == Side::Client {
-        party.until_under_way();
+    if stage.side == Side::Server {
+        let _sender = Party::start(stage, Source::Endless, "");
+        stage.hear("under way");
         stage.set_link("down");
-        party.assert_fails_cleanly(stage, "without progress: cannot reach 192.0.2.1");
+        stage.hear("given up");
         stage.set_link("up");
         stage.until_the_port_works();
+    } else {
+        // The patience must also cover the first chunk, on a busy machine too.
+        let mut party = Party::start(stage, Source::Endless, "--timeout 2 --patience 10");
+        party.until_under_way();
+        stage.tell("under way", "");
+        party.assert_fails_cleanly(stage, "without progress: cannot reach 192.0.2.1");
+        stage.tell("given up", "");
     }
-    stage.meet("given up");
 }
 
 pub fn killed_sender(stage: &Stage) {

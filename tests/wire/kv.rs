@@ -3,7 +3,7 @@
 use std::net::SocketAddr;
 
 use crate::kv_server::KvServer;
-use crate::process::Process;
+use crate::process::{Process, soaking};
 use crate::stage::{SERVER_IP, Side, Stage};
 use crate::support::assert_mentions;
 
@@ -49,9 +49,9 @@ pub fn over(stage: &Stage, netem: &str) {
 
 /// No disconnection reaches the server, which has to find out by itself.
 pub fn link_down_and_up(stage: &Stage) {
-    let connections = stage.scaled(4);
+    let (connections, timeout) = (stage.scaled(4), if soaking() { 30 } else { 10 });
     if stage.side == Side::Server {
-        let mut server = serve(stage, &format!("--timeout {}", stage.scaled(3)));
+        let mut server = serve(stage, &format!("--keepalive 1 --timeout {timeout}"));
         server.until_it_has_keys(4 * connections);
         stage.meet("under way");
         stage.hear("down");
@@ -63,12 +63,14 @@ pub fn link_down_and_up(stage: &Stage) {
         stage.meet("verified");
         server.stop();
     } else {
-        let mut client =
-            load(stage, connections, &format!("{ENDLESS} --timeout {}", stage.scaled(3)));
+        let mut client = load(stage, connections, &format!("{ENDLESS} --timeout {timeout}"));
         stage.meet("under way");
         stage.set_link("down");
         stage.tell("down", "");
-        stage.report(client.fails(&["did not answer"]));
+        // Soft-RoCE fails a request that it has no route for. One that had left just times out.
+        let why = client.fails(&[]);
+        assert!(why.contains("local operation error") || why.contains("did not answer"), "{why}");
+        stage.report(why);
         stage.meet("forgotten");
         stage.set_link("up");
         stage.until_the_port_works();

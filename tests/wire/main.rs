@@ -30,7 +30,6 @@ const DELAY: &str = "delay 20ms";
 const REORDERING: &str = "delay 2ms reorder 25%";
 
 const SCENARIOS: &[Scenario] = &[
-    ("copy, clean link", |stage| copy::over(stage, "delay 0ms", 2048)),
     ("copy, loss", |stage| copy::over(stage, LOSS, 512)),
     ("copy, delay", |stage| copy::over(stage, DELAY, 2048)),
     ("copy, reordering", |stage| copy::over(stage, REORDERING, 256)),

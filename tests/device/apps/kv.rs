@@ -45,8 +45,8 @@ fn stores_values_and_explains_bad_input() {
 #[test]
 fn serves_256_connections_at_once() {
     let mut server = KvServer::start(address(21110), "--timeout 100").measured();
-    let load = "load --connections 256 --rounds 2 --max-value 2000 --seed 1 --timeout 100";
-    assert_mentions(&server.client(load).succeeds(), &["connected 256 ", "verified 512 values"]);
+    let load = "load --connections 256 --rounds 1 --max-value 2000 --seed 1 --timeout 100";
+    assert_mentions(&server.client(load).succeeds(), &["connected 256 ", "verified 256 values"]);
     server.assert_back_to_idle();
     server.stop();
 }

@@ -31,6 +31,12 @@ impl KvServer {
 
     /// Notes what it holds without clients.
     pub fn measured(mut self) -> Self {
+        // The CQ and the listener each open a descriptor when they first sleep.
+        self.status();
+        self.process.until("sleep", |process| {
+            let wait = fs::read_to_string(format!("/proc/{}/wchan", process.pid()));
+            wait.is_ok_and(|function| function.starts_with("futex"))
+        });
         self.idle = self.usage();
         assert_eq!((self.idle.qps, self.idle.cm_ids), (0, 1), "{:?}", self.idle);
         self
@@ -41,7 +47,6 @@ impl KvServer {
     }
 
     pub fn usage(&mut self) -> Usage {
-        // First, since the answer shows that it has reached its loop and opened what that needs.
         let (books, _) = self.status();
         let fds = fs::read_dir(format!("/proc/{}/fd", self.process.pid())).unwrap().count();
         let [qps, cm_ids, regions] = ["qp", "cm_id", "mr"].map(|kind| self.count(kind));

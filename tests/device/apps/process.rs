@@ -27,7 +27,7 @@ pub fn eventually<T>(mut attempt: impl FnMut() -> Result<T, String>) -> T {
             Ok(value) => return value,
             Err(why) => assert!(started.elapsed() < limit, "after {limit:?}: {why}"),
         }
-        thread::sleep(Duration::from_millis(30));
+        thread::sleep(Duration::from_millis(50));
     }
 }
 
@@ -137,7 +137,10 @@ impl Process {
 impl Drop for Process {
     fn drop(&mut self) {
         if thread::panicking() {
-            eprintln!("--- {}\n{}", self.command, self.log());
+            let log = self.log();
+            let mut lines: Vec<&str> = log.lines().collect();
+            lines.dedup();
+            eprintln!("--- {}\n{}", self.command, lines.join("\n"));
         }
         let _ = self.child.kill();
         let _ = self.child.wait();
