@@ -32,7 +32,7 @@ impl<T: Service> Route<T> {
     #[doc(alias("rdma_create_id", "rdma_resolve_addr", "rdma_resolve_route"))]
     pub fn resolve(peer: SocketAddr, timeout: Duration) -> Result<Pending<Self>> {
         let (mut id, deadline) = (identifier::create::<T>()?, Deadline::after(timeout));
-        id.resolve_addr(peer, millis(&deadline)).map_err(|errno| cannot_resolve(peer, errno))?;
+        ask_for_address(&mut id, peer, &deadline)?;
         Ok(Pending::new(id, Resolving { peer, deadline }, deadline))
     }
 
@@ -61,6 +61,12 @@ fn millis(deadline: &Deadline) -> c_int {
     deadline.remaining().as_millis().try_into().unwrap_or(c_int::MAX).max(1)
 }
 
+/// The kernel can miss a quick ARP answer, and then looks again only when its timeout is over. It
+/// does not ask a second time for a lost one. So it gets a second at a time.
+fn ask_for_address(id: &mut Id, peer: SocketAddr, deadline: &Deadline) -> Result<()> {
+    id.resolve_addr(peer, millis(deadline).min(1000)).map_err(|errno| cannot_resolve(peer, errno))
+}
+
 struct Resolving {
     peer: SocketAddr,
     deadline: Deadline,
@@ -74,6 +80,11 @@ impl<T: Service> Exchange<Route<T>, Error> for Resolving {
                 id.resolve_route(millis(&self.deadline)).map(|()| false).map_err(failed)
             }
             sys::RDMA_CM_EVENT_ROUTE_RESOLVED => Ok(true),
+            sys::RDMA_CM_EVENT_ADDR_ERROR
+                if event.status == -libc::ETIMEDOUT && !self.deadline.passed() =>
+            {
+                ask_for_address(id, self.peer, &self.deadline).map(|()| false).map_err(broken)
+            }
             sys::RDMA_CM_EVENT_ADDR_ERROR | sys::RDMA_CM_EVENT_ROUTE_ERROR => {
                 Err(failed(Errno::of_code(event.status)))
             }
