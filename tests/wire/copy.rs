@@ -101,17 +101,21 @@ pub fn link_down_and_up(stage: &Stage) {
     let (bytes, qp_num) = (party.files.bytes(), connections(&log)[0].0);
     stage.report(format!("{bytes} bytes, resumed on QP {qp_num} at byte {offset}"));
     stage.report(log.lines().find(|line| line.starts_with("interrupted")).unwrap());
+    if stage.side == Side::Client {
+        stage.renew_device();
+    }
 }
 
 /// At the sender's end this time, so the receiver's reads leave and get no answer.
 pub fn link_down_for_good(stage: &Stage) {
     if stage.side == Side::Server {
-        let _sender = Party::start(stage, Source::Endless, "");
+        let sender = Party::start(stage, Source::Endless, "");
         stage.hear("under way");
         stage.set_link("down");
         stage.hear("given up");
+        drop(sender);
         stage.set_link("up");
-        stage.until_the_port_works();
+        stage.renew_device();
     } else {
         // The patience must also cover the first chunk, on a busy machine too.
         let mut party = Party::start(stage, Source::Endless, "--timeout 2 --patience 10");

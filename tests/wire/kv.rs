@@ -1,6 +1,7 @@
 //! The scenarios of `kv_server` and `kv_client`.
 
 use std::net::SocketAddr;
+use std::process::Command;
 
 use crate::kv_server::KvServer;
 use crate::process::{Process, soaking};
@@ -47,6 +48,27 @@ pub fn over(stage: &Stage, netem: &str) {
     server.map(KvServer::stop);
 }
 
+/// The server's host is mute until the client's kernel has given up on its address.
+pub fn late_arp_answer(stage: &Stage) {
+    if stage.side == Side::Server {
+        let mute = stage.impair("loss 100%");
+        let server = serve(stage, "");
+        stage.hear("unanswered");
+        drop(mute);
+        stage.meet("verified");
+        server.stop();
+    } else {
+        stage.hear("listening");
+        Process::tool("ip neighbour flush dev rxelink");
+        let mut client = load(stage, 1, "--rounds 1 --timeout 120");
+        let watch = ["monitor", "neigh", "dev", "rxelink"];
+        Process::spawn(Command::new("ip").args(watch), b"").until_it_says("FAILED");
+        stage.tell("unanswered", "");
+        assert_mentions(&client.succeeds(), &["verified 1 values"]);
+        stage.meet("verified");
+    }
+}
+
 /// No disconnection reaches the server, which has to find out by itself.
 pub fn link_down_and_up(stage: &Stage) {
     let (connections, timeout) = (stage.scaled(4), if soaking() { 30 } else { 10 });
@@ -73,7 +95,7 @@ pub fn link_down_and_up(stage: &Stage) {
         stage.report(why);
         stage.meet("forgotten");
         stage.set_link("up");
-        stage.until_the_port_works();
+        stage.renew_device();
         stage.report(assert_verifies(stage, connections, 4));
         stage.meet("verified");
     }

@@ -38,6 +38,8 @@ const SCENARIOS: &[Scenario] = &[
     ("copy, killed sender", copy::killed_sender),
     ("copy, killed receiver", copy::killed_receiver),
     #[cfg(all(feature = "cm", feature = "tokio"))]
+    ("kv, late ARP answer", kv::late_arp_answer),
+    #[cfg(all(feature = "cm", feature = "tokio"))]
     ("kv, loss", |stage| kv::over(stage, LOSS)),
     #[cfg(all(feature = "cm", feature = "tokio"))]
     ("kv, delay", |stage| kv::over(stage, DELAY)),

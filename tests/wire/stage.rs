@@ -98,8 +98,15 @@ impl Stage {
         Process::tool(&format!("ip link set rxelink {state}"));
     }
 
-    /// After `set_link("up")` the port and its GID come back a little later.
-    pub fn until_the_port_works(&self) {
+    /// For after a link was down. That can leave soft-RoCE's management QP in ERR, where nothing
+    /// revives it, and rdma_cm then hears and says nothing on this device.
+    pub fn renew_device(&self) {
+        let qps = Process::tool("rdma resource show qp");
+        if qps.contains("GSI state ERR") {
+            self.report("the kernel's management QP is in ERR");
+        }
+        Process::tool("rdma link delete rxe0");
+        Process::tool("rdma link add rxe0 type rxe netdev rxelink");
         eventually(|| {
             let gid = qpair::Device::open_default().and_then(|device| device.source_gid());
             let ip = gid.map_err(|error| error.to_string())?.gid.to_ip();
