@@ -105,19 +105,10 @@ impl Client {
         self.qp.post_recv(0, ())?;
         self.qp.post_send(0, buffer)?;
 
-        let both_results = async {
-            // The reply can overtake the acknowledgement of the command.
-            let mut imm: Option<u32> = None;
-            for _ in 0..2 {
-                let done: Completion = self.results.recv().await.ok_or("the CQ failed")?;
-                imm = imm.or(done.result()?.imm());
-            }
-            Ok(imm.and_then(Reply::decode).ok_or("the server's reply is malformed")?)
-        };
         let (server, limit): (SocketAddr, Duration) = (self.connection.peer_addr(), self.timeout);
         tokio::select! {
             biased;
-            reply = timeout(limit, both_results) => {
+            reply = timeout(limit, reply(&mut self.results)) => {
                 reply.map_err(|_| format!("{server} did not answer within {limit:?}"))?
             }
             closed = self.connection.closed() => {
@@ -125,4 +116,17 @@ impl Client {
             }
         }
     }
+}
+
+/// From the results of the command's send and of the receive, which come in either order.
+async fn reply(results: &mut UnboundedReceiver<Completion>) -> Result<Reply> {
+    let first: Completion = results.recv().await.ok_or("the CQ failed")?;
+    let second: Completion = results.recv().await.ok_or("the CQ failed")?;
+    let imm: Option<u32> = match (first.result(), second.result()) {
+        (Ok(first), Ok(second)) => first.imm().or(second.imm()),
+        // A flush only follows from the other failure.
+        (Err(flush), Err(cause)) if flush.status().is_flush() => return Err(cause.into()),
+        (Err(error), _) | (_, Err(error)) => return Err(error.into()),
+    };
+    Ok(imm.and_then(Reply::decode).ok_or("the server's reply is malformed")?)
 }

@@ -83,9 +83,9 @@ pub fn over(stage: &Stage, netem: &str, kib: usize) {
 
 pub fn link_down_and_up(stage: &Stage) {
     // A slow link keeps reads in flight, and leaves seconds to pull the cable in.
-    let slow = stage.impair("rate 8mbit");
+    let slow = stage.impair("rate 6mbit");
     stage.meet("impaired");
-    let mut party = Party::start(stage, Source::Noise(stage.scaled(6144)), "--timeout 3");
+    let mut party = Party::start(stage, Source::Noise(stage.scaled(4096)), "--timeout 3");
     if stage.side == Side::Client {
         party.until_under_way();
         stage.set_link("down");
@@ -118,7 +118,7 @@ pub fn link_down_for_good(stage: &Stage) {
         stage.renew_device();
     } else {
         // The patience must also cover the first chunk, on a busy machine too.
-        let mut party = Party::start(stage, Source::Endless, "--timeout 2 --patience 10");
+        let mut party = Party::start(stage, Source::Endless, "--timeout 2 --patience 7");
         party.until_under_way();
         stage.tell("under way", "");
         party.assert_fails_cleanly(stage, "without progress: cannot reach 192.0.2.1");

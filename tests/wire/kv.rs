@@ -40,7 +40,7 @@ pub fn over(stage: &Stage, netem: &str) {
     let server = (stage.side == Side::Server).then(|| serve(stage, "--timeout 120"));
     if stage.side == Side::Client {
         let connections = stage.scaled(4);
-        let summary = assert_verifies(stage, connections, 12);
+        let summary = assert_verifies(stage, connections, 8);
         stage.report(format!("{connections} connections {summary}"));
     }
     stage.meet("verified");
@@ -71,7 +71,7 @@ pub fn late_arp_answer(stage: &Stage) {
 
 /// No disconnection reaches the server, which has to find out by itself.
 pub fn link_down_and_up(stage: &Stage) {
-    let (connections, timeout) = (stage.scaled(4), if soaking() { 30 } else { 10 });
+    let (connections, timeout) = (stage.scaled(4), if soaking() { 30 } else { 7 });
     if stage.side == Side::Server {
         let mut server = serve(stage, &format!("--keepalive 1 --timeout {timeout}"));
         server.until_it_has_keys(4 * connections);
@@ -89,9 +89,11 @@ pub fn link_down_and_up(stage: &Stage) {
         stage.meet("under way");
         stage.set_link("down");
         stage.tell("down", "");
-        // Soft-RoCE fails a request that it has no route for. One that had left just times out.
+        // Soft-RoCE on Linux 6.12 flushes the QP. On 6.1 it fails a request that it has no route
+        // for, and one that had left already times out.
         let why = client.fails(&[]);
-        assert!(why.contains("local operation error") || why.contains("did not answer"), "{why}");
+        let known = ["flushed", "local operation error", "did not answer"];
+        assert!(known.iter().any(|cause| why.contains(cause)), "{why}");
         stage.report(why);
         stage.meet("forgotten");
         stage.set_link("up");
