@@ -43,7 +43,7 @@ impl Link {
         match self.idle.take().map(Qp::into_init) {
             Some(Ok(qp)) => return Ok(qp),
             // The port is still down, say. That is no fault of the queue pair.
-            Some(Err(failed)) if failed.cause() == Cause::Refused => {
+            Some(Err(failed)) if failed.cause() == Cause::LibraryRefused => {
                 let (error, qp): (Error, AnyQp) = failed.into_parts();
                 self.idle = qp.into_reset().ok();
                 return Err(error);
@@ -68,7 +68,7 @@ impl Link {
 
     fn reset(&mut self, qp: AnyQp) -> qpair::Result<Qp<Reset>> {
         let mut qp = qp.into_error()?;
-        qp.drain(&mut self.cq, FLUSH_TIME)?;
+        qp.wait_flushed(&mut self.cq, FLUSH_TIME)?;
         Ok(qp.into_reset()?)
     }
 }
