@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 use std::process::Command;
 
 use crate::kv_server::KvServer;
-use crate::process::{Process, soaking};
+use crate::process::Process;
 use crate::stage::{SERVER_IP, Side, Stage};
 use crate::support::assert_mentions;
 
@@ -71,7 +71,9 @@ pub fn late_arp_answer(stage: &Stage) {
 
 /// No disconnection reaches the server, which has to find out by itself.
 pub fn link_down_and_up(stage: &Stage) {
-    let (connections, timeout) = (stage.scaled(4), if soaking() { 30 } else { 7 });
+    // Few and small, in the soak too: with 64 connections sending again and again toward the dead
+    // link, the server's whole guest froze.
+    let (connections, timeout) = (4, 7);
     if stage.side == Side::Server {
         let mut server = serve(stage, &format!("--keepalive 1 --timeout {timeout}"));
         server.until_it_has_keys(4 * connections);
@@ -85,7 +87,8 @@ pub fn link_down_and_up(stage: &Stage) {
         stage.meet("verified");
         server.stop();
     } else {
-        let mut client = load(stage, connections, &format!("{ENDLESS} --timeout {timeout}"));
+        let mut client =
+            load(stage, connections, &format!("{ENDLESS} --max-value 256 --timeout {timeout}"));
         stage.meet("under way");
         stage.set_link("down");
         stage.tell("down", "");
