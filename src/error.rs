@@ -3,8 +3,8 @@
 use std::fmt::{self, Display};
 use std::io;
 
-use crate::Cause;
 use crate::sys::{Errno, os};
+use crate::{Cause, Status};
 
 /// A result whose error is [`Error`] unless another is named.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -29,6 +29,7 @@ struct Details {
     message: String,
     errno: Option<Errno>,
     cause: Option<Cause>,
+    status: Option<Status>,
     rejection_data: Option<Vec<u8>>,
 }
 
@@ -100,6 +101,7 @@ impl Error {
             message: message.into(),
             errno: None,
             cause: None,
+            status: None,
             rejection_data: None,
         }))
     }
@@ -142,6 +144,11 @@ impl Error {
         self
     }
 
+    pub(crate) fn with_status(mut self, status: Status) -> Self {
+        self.0.status = Some(status);
+        self
+    }
+
     /// Puts what was being done in front.
     pub(crate) fn during(mut self, what: impl Display) -> Self {
         self.0.message = format!("{what}: {}", self.0.message);
@@ -168,6 +175,11 @@ impl Error {
     /// Which part failed, for a transition or a [`reconfigure`](crate::Qp::reconfigure).
     pub fn transition_cause(&self) -> Option<Cause> {
         self.0.cause
+    }
+
+    /// The status, for a request that failed.
+    pub fn status(&self) -> Option<Status> {
+        self.0.status
     }
 
     /// The private data of a rejection through rdma_cm, padded with zeros by the protocol.

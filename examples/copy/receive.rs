@@ -92,8 +92,7 @@ impl Receiver {
                 posted = end;
             } else {
                 let done: Completion = self.link.cq.wait(self.timeout)?;
-                done.result().map_err(Error::from)?;
-                self.file.append(&done.into_buffer().expect("each read has a buffer"))?;
+                self.file.append(&done.into_checked_buffer()?)?;
                 self.progress.advance(self.file.len());
                 control.send(Message::Taken(self.file.len()))?;
             }

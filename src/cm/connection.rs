@@ -35,6 +35,15 @@ pub enum Closed {
     DeviceRemoved,
 }
 
+impl fmt::Display for Closed {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::ByPeer => "the peer disconnected",
+            Self::DeviceRemoved => "the device is being removed",
+        })
+    }
+}
+
 impl Connection {
     pub(super) fn new(id: Id, private_data: Vec<u8>) -> Self {
         Self {

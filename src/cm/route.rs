@@ -51,6 +51,11 @@ impl<T: Service> Route<T> {
         self.id.local_addr()
     }
 
+    /// The server's address.
+    pub fn peer_addr(&self) -> SocketAddr {
+        self.id.peer_addr()
+    }
+
     /// The C handle, for options that this library lacks. It stays ours.
     pub fn as_raw(&self) -> *mut sys::rdma_cm_id {
         self.id.as_ptr()

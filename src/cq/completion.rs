@@ -7,7 +7,7 @@ use super::status::{CompletionError, Status};
 use crate::memory::Held;
 use crate::ring::{BUFFER, Entry, PLAIN, SILENT};
 use crate::sys::{self, ibv_wc};
-use crate::{Buffer, Memory, Sender};
+use crate::{Buffer, Error, Memory, Sender};
 
 /// What a request was posted as. It comes from our own books, so it is right for failures too.
 #[doc(alias = "ibv_wc_opcode")]
@@ -213,6 +213,18 @@ impl Completion {
                 None
             }
         }
+    }
+
+    /// The buffer of a request that succeeded. On an error the memory is dropped, and a pool's
+    /// buffer goes back to its pool.
+    ///
+    /// # Errors
+    /// The request's failure, or if it held no buffer.
+    #[inline]
+    pub fn into_checked_buffer(self) -> Result<Buffer, Error> {
+        self.result()?;
+        self.into_buffer()
+            .ok_or_else(|| Error::invalid("the request held no `Buffer`; use `into_memory`"))
     }
 
     /// Takes whatever the request held.

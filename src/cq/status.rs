@@ -52,7 +52,7 @@ macro_rules! statuses {
 statuses! {
     Flushed = sys::IBV_WC_WR_FLUSH_ERR, "flushed",
         "The queue pair failed before this request's turn. The cause is the first completion with \
-         another status, on either of its CQs, or else a device event.";
+         another status, on either of its CQs, or else a device event such as a link going down.";
     FlushRequested = FLUSH_REQUESTED, "flushed on request",
         "The queue pair was healthy, and was moved to ERR before this request completed.";
     Discarded = DISCARDED, "discarded",
@@ -62,7 +62,7 @@ statuses! {
         "The message was longer than the receive that it met. Post larger receives.";
     LocalOperation = sys::IBV_WC_LOC_QP_OP_ERR, "local operation error",
         "The device could not carry out the request. Check that it has this operation; soft-RoCE \
-         also reports a receive that was too short this way.";
+         also reports a link that is down, or a receive that was too short, this way.";
     LocalProtection = sys::IBV_WC_LOC_PROT_ERR, "local protection error",
         "The local memory is not registered for this use. Check the keys and ranges of raw posts, \
          and that a dma-buf is still valid.";
@@ -154,5 +154,6 @@ impl From<CompletionError> for Error {
     #[cold]
     fn from(error: CompletionError) -> Self {
         Self::new(ErrorKind::Completion, error.to_string().trim_end_matches('.'))
+            .with_status(error.status)
     }
 }

@@ -224,10 +224,10 @@ attributes! {
     /// How long the peer waits when it finds no receive here. The default is 640 µs.
     min_rnr_timer(RnrTimer): Rc Init -> Rtr, Rtr -> Rts, Rts -> Rts, Sqd -> Rts, Sqd -> Sqd.
 
-    /// How long to wait for an acknowledgement. The default is 268 ms.
+    /// How long to wait for an acknowledgement. The default is 537 ms.
     timeout(AckTimeout): Rc Rtr -> Rts, Sqd -> Sqd.
 
-    /// How often to send again after a timeout. The default is 7.
+    /// How often to send again after a timeout. The default is 6, since rxe takes 7 for "without end".
     #[doc(alias = "retry_cnt")]
     retry_count(RetryCount): Rc Rtr -> Rts, Sqd -> Sqd.
 

@@ -80,7 +80,7 @@ impl AlternatePath {
         Self { options, ..self }
     }
 
-    /// How long to wait for an acknowledgement on it. The default is 268 ms.
+    /// How long to wait for an acknowledgement on it. The default is 537 ms.
     pub fn timeout(self, timeout: AckTimeout) -> Self {
         Self { timeout: Some(timeout), ..self }
     }

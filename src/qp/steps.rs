@@ -13,11 +13,12 @@ use crate::wait::Deadline;
 use crate::{Access, AckTimeout, Endpoint, Error, ErrorKind, Mtu, Psn, QKey, QpState};
 use crate::{Result, RetryCount, RnrRetry, RnrTimer, TransportKind};
 
-/// 268 ms: a dead peer shows after about two seconds, and a busy soft-RoCE host has time to answer.
-pub(crate) const DEFAULT_TIMEOUT: AckTimeout = AckTimeout(16);
+/// 537 ms: a dead peer shows after about four seconds, and a busy soft-RoCE host has time to answer.
+pub(crate) const DEFAULT_TIMEOUT: AckTimeout = AckTimeout(17);
 /// 640 µs.
 const DEFAULT_RNR_TIMER: RnrTimer = RnrTimer(12);
-pub(crate) const DEFAULT_RETRIES: RetryCount = RetryCount(7);
+/// Not 7, which rxe takes for "without end".
+pub(crate) const DEFAULT_RETRIES: RetryCount = RetryCount(6);
 
 /// A peer as RTR needs it, from its endpoint or from rdma_cm.
 pub(crate) struct Link {

@@ -136,7 +136,10 @@ fn common_failures_have_their_own_status() {
     };
     let (mut a, _no_receive) = impatient(&rig, 0);
     a.post_send(1, b"x").unwrap();
-    assert_eq!(status(&rig.next()), Status::RnrRetryExceeded);
+    assert_eq!(
+        rig.next().into_checked_buffer().unwrap_err().status(),
+        Some(Status::RnrRetryExceeded)
+    );
 
     let (mut a, gone) = impatient(&rig, 7);
     drop(gone);

@@ -73,7 +73,7 @@ fn inline_bytes_are_free_as_soon_as_the_post_returns() {
     text.fill(0);
     b.post_recv(1, rig.pd.alloc(64).unwrap()).unwrap();
     let [received, sent] = rig.succeed();
-    assert_eq!(bytes(&received), pattern(64));
+    assert_eq!(received.into_checked_buffer().unwrap()[..], pattern(64));
     assert!(matches!(sent.into_memory(), Memory::None));
 }
 
