@@ -2,11 +2,13 @@
 
 use std::fs::{self, File};
 use std::net::SocketAddr;
+use std::process::Command;
 use std::time::Instant;
 
 use crate::process::{Process, assert_resumed_on_one_qp, connections};
 use crate::scratch::{Scratch, noise};
 use crate::stage::{SERVER_IP, Side, Stage};
+use crate::support::{assert_mentions, example, preload};
 
 /// This side's process, and the directory of its file.
 struct Party {
@@ -23,6 +25,15 @@ enum Source {
 
 impl Party {
     fn start(stage: &Stage, source: Source, options: &str) -> Self {
+        Self::start_on(None, stage, source, options)
+    }
+
+    fn start_on(
+        senders_driver: Option<&str>,
+        stage: &Stage,
+        source: Source,
+        options: &str,
+    ) -> Self {
         let (files, address) = (Scratch::new(), SocketAddr::from((SERVER_IP, 21200)));
         let file = files.path("file");
         if stage.side == Side::Client {
@@ -38,8 +49,12 @@ impl Party {
             }
             Source::Endless => File::create(&file).unwrap().set_len(1 << 40).unwrap(),
         }
-        let mut process =
-            Process::example(&format!("copy send {file} --listen {address} {options}"));
+        let mut sender = Command::new(example("copy"));
+        sender.args(format!("send {file} --listen {address} {options}").split_whitespace());
+        if let Some(driver) = senders_driver {
+            sender.env("LD_PRELOAD", preload()).env("QPAIR_IMITATE", driver);
+        }
+        let mut process = Process::spawn(&mut sender, b"");
         process.until_it_says("listening");
         stage.tell("listening", "");
         Self { process, files }
@@ -81,11 +96,13 @@ pub fn over(stage: &Stage, netem: &str, kib: usize) {
     stage.meet("copied");
 }
 
+/// The receiver resumes on its queue pair. The sender's driver cannot, so it takes a fresh one.
 pub fn link_down_and_up(stage: &Stage) {
     // A slow link keeps reads in flight, and leaves seconds to pull the cable in.
     let slow = stage.impair("rate 6mbit");
     stage.meet("impaired");
-    let mut party = Party::start(stage, Source::Noise(stage.scaled(4096)), "--timeout 3");
+    let mut party =
+        Party::start_on(Some("no-reuse"), stage, Source::Noise(stage.scaled(4096)), "--timeout 3");
     if stage.side == Side::Client {
         party.until_under_way();
         stage.set_link("down");
@@ -97,13 +114,14 @@ pub fn link_down_and_up(stage: &Stage) {
         stage.set_link("up");
     }
     let log = party.assert_completes(stage);
+    if stage.side == Side::Server {
+        return assert_mentions(&log, &["taking a fresh queue pair"]);
+    }
     let offset = assert_resumed_on_one_qp(&log);
     let (bytes, qp_num) = (party.files.bytes(), connections(&log)[0].0);
     stage.report(format!("{bytes} bytes, resumed on QP {qp_num} at byte {offset}"));
     stage.report(log.lines().find(|line| line.starts_with("interrupted")).unwrap());
-    if stage.side == Side::Client {
-        stage.renew_device();
-    }
+    stage.renew_device();
 }
 
 /// At the sender's end this time, so the receiver's reads leave and get no answer.

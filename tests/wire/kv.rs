@@ -71,8 +71,6 @@ pub fn late_arp_answer(stage: &Stage) {
 
 /// No disconnection reaches the server, which has to find out by itself.
 pub fn link_down_and_up(stage: &Stage) {
-    // Few and small, in the soak too: with 64 connections sending again and again toward the dead
-    // link, the server's whole guest froze.
     let (connections, timeout) = (4, 7);
     if stage.side == Side::Server {
         let mut server = serve(stage, &format!("--keepalive 1 --timeout {timeout}"));

@@ -24,10 +24,6 @@ use stage::Stage;
 
 type Scenario = (&'static str, fn(&Stage));
 
-/// On Linux 6.1 one side of this sometimes hangs while the link is down, for a reason not yet
-/// known. It runs only when `QPAIR_WIRE_ONLY` picks it.
-const ON_REQUEST: &str = "kv, link down and up";
-
 const LOSS: &str = "loss 5%";
 const DELAY: &str = "delay 20ms";
 /// Three packets in four are held, and the fourth overtakes them.
@@ -58,10 +54,8 @@ const SCENARIOS: &[Scenario] = &[
 #[test]
 fn two_guests() {
     let only = std::env::var("QPAIR_WIRE_ONLY").unwrap_or_default();
-    let chosen: Vec<&Scenario> = SCENARIOS
-        .iter()
-        .filter(|(name, _)| name.contains(&only) && (*name != ON_REQUEST || !only.is_empty()))
-        .collect();
+    let chosen: Vec<&Scenario> =
+        SCENARIOS.iter().filter(|(name, _)| name.contains(&only)).collect();
     assert!(!chosen.is_empty(), "no scenario has {only:?} in its name");
     match stage::Side::of_this_guest() {
         None => guests::run_both("two_guests", chosen.len()),

@@ -58,9 +58,6 @@ impl Process {
     }
 
     pub fn spawn(command: &mut Command, input: &[u8]) -> Self {
-        // At fixed addresses QEMU can reuse its translations, which halves a program's start.
-        // SAFETY: it only sets a flag of this thread, which its children inherit.
-        unsafe { libc::personality(libc::ADDR_NO_RANDOMIZE as _) };
         let files = Scratch::new();
         let log = File::create(files.path("log")).unwrap();
         command.stdin(File::open(files.file("input", input)).unwrap());

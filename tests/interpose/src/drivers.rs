@@ -10,6 +10,8 @@ pub enum Driver {
     Efa,
     /// Answers "success" to RTS→SQD and does nothing, as mlx4 has.
     SilentSqd,
+    /// Refuses the INIT that follows a RESET, as irdma does.
+    NoReuse,
 }
 
 pub(crate) fn imitate_from_environment() {
@@ -18,6 +20,7 @@ pub(crate) fn imitate_from_environment() {
         Ok("irdma") => Driver::Irdma,
         Ok("efa") => Driver::Efa,
         Ok("silent-sqd") => Driver::SilentSqd,
+        Ok("no-reuse") => Driver::NoReuse,
         Ok(other) => panic!("QPAIR_IMITATE names no driver: {other}"),
         Err(_) => return,
     };
@@ -33,6 +36,7 @@ pub fn imitate(driver: Driver) -> Guard {
         Driver::Irdma => vendor(0x8086).and(irdma_query()),
         Driver::Efa => vendor(0x1d0f).and(efa_query()).and(refuse_unsignaled()),
         Driver::SilentSqd => answer_sqd(0),
+        Driver::NoReuse => refuse_init_after_reset(),
     }
 }
 
@@ -44,6 +48,16 @@ fn answer_sqd(code: i32) -> Guard {
     on_modify(
         move |attr, mask, real| if attr.qp_state == IBV_QPS_SQD { code } else { real(attr, mask) },
     )
+}
+
+fn refuse_init_after_reset() -> Guard {
+    let mut last = IBV_QPS_UNKNOWN;
+    on_modify(move |attr, mask, real| {
+        match (std::mem::replace(&mut last, attr.qp_state), attr.qp_state) {
+            (IBV_QPS_RESET, IBV_QPS_INIT) => libc::EINVAL,
+            _ => real(attr, mask),
+        }
+    })
 }
 
 fn mlx5_query() -> Guard {
