@@ -1,7 +1,7 @@
 //! Queue pairs and shared receive queues.
 
 use std::ffi::{c_int, c_void};
-use std::mem::transmute;
+use std::mem::{MaybeUninit, transmute};
 use std::ptr::{self, null_mut};
 use std::sync::Arc;
 
@@ -34,17 +34,15 @@ impl Qp {
         {
             return Err(Errno(libc::EINVAL));
         }
-        let mut attr = ibv_qp_init_attr {
-            send_cq: parents.send_cq.as_ptr(),
-            recv_cq: parents.recv_cq.as_ptr(),
-            srq: parents.srq.as_ref().map_or(null_mut(), |srq| srq.as_ptr()),
-            cap,
-            qp_type,
-            ..Default::default()
-        };
+        // With its padding zeroed, as for an SRQ.
+        let mut zeroed = MaybeUninit::<ibv_qp_init_attr>::zeroed();
+        // SAFETY: zeros are a valid value.
+        let attr = unsafe { zeroed.assume_init_mut() };
+        (attr.send_cq, attr.recv_cq) = (parents.send_cq.as_ptr(), parents.recv_cq.as_ptr());
+        attr.srq = parents.srq.as_ref().map_or(null_mut(), |srq| srq.as_ptr());
+        (attr.cap, attr.qp_type) = (cap, qp_type);
         // SAFETY: every object named is live, of one provider, and kept as a parent.
-        let qp =
-            unsafe { Self::own(ibv_create_qp(parents.pd.as_ptr(), &mut attr), parents.clone()) }?;
+        let qp = unsafe { Self::own(ibv_create_qp(parents.pd.as_ptr(), attr), parents.clone()) }?;
         Ok((qp, attr.cap))
     }
 
@@ -97,9 +95,14 @@ impl Srq {
         id: usize,
         requests: Keep,
     ) -> Result<Self, Errno> {
-        let mut init = ibv_srq_init_attr { srq_context: ptr::without_provenance_mut(id), attr };
-        // SAFETY: the PD is live, and is kept as a parent.
-        unsafe { Self::own(ibv_create_srq(pd.as_ptr(), &mut init), (pd.clone(), requests)) }
+        // libibverbs copies this struct over a longer one, whose `comp_mask` gets our padding.
+        let mut zeroed = MaybeUninit::<ibv_srq_init_attr>::zeroed();
+        // SAFETY: zeros are a valid value. The PD is live, and is kept as a parent.
+        unsafe {
+            let init = zeroed.assume_init_mut();
+            (init.srq_context, init.attr) = (ptr::without_provenance_mut(id), attr);
+            Self::own(ibv_create_srq(pd.as_ptr(), init), (pd.clone(), requests))
+        }
     }
 
     pub fn set_limit(&self, srq_limit: u32) -> Result<(), Errno> {

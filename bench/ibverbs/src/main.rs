@@ -24,7 +24,9 @@ fn main() -> std::io::Result<()> {
     for _ in 0..rounds {
         for index in 0..BURST {
             // SAFETY: the memory is not touched while requests are in flight.
-            unsafe { qp.post_receive(&mut memory, index * SIZE..(index + 1) * SIZE, index as u64) }?;
+            unsafe {
+                qp.post_receive(&mut memory, index * SIZE..(index + 1) * SIZE, index as u64)
+            }?;
         }
         for index in BURST..2 * BURST {
             // SAFETY: as above.

@@ -3,8 +3,12 @@
 #[path = "../../workload.rs"]
 mod workload;
 
-use qpair::ffi::{IBV_SEND_SIGNALED, IBV_WC_SUCCESS, IBV_WR_SEND, ibv_recv_wr, ibv_send_wr, ibv_sge};
-use qpair::{Access, Allocation, Buffer, Cq, Device, Init, Mode, Pd, Qp, QpConfig, Rc, Request, Result, Rts};
+use qpair::ffi::{
+    IBV_SEND_SIGNALED, IBV_WC_SUCCESS, IBV_WR_SEND, ibv_recv_wr, ibv_send_wr, ibv_sge,
+};
+use qpair::{
+    Access, Allocation, Buffer, Cq, Device, Init, Mode, Pd, Qp, QpConfig, Rc, Request, Result, Rts,
+};
 use workload::{BURST, SIZE, pause};
 
 type Buffers = [Option<Buffer>; 2 * BURST];
@@ -15,7 +19,8 @@ fn main() -> Result<()> {
     let qp_count: usize = if mode == "many" { 1000 } else { 1 };
     let device = Device::open_default()?;
     let (pd, mut cq) = (device.alloc_pd()?, device.create_cq((2 * BURST * qp_count) as u32)?);
-    let config = QpConfig::default().send_depth(BURST as u32).recv_depth(BURST as u32).max_inline(0);
+    let config =
+        QpConfig::default().send_depth(BURST as u32).recv_depth(BURST as u32).max_inline(0);
     if mode == "raw" {
         return raw(&pd, &mut cq, config, rounds);
     }
@@ -81,17 +86,33 @@ fn raw(pd: &Pd, cq: &mut Cq, config: QpConfig, rounds: usize) -> Result<()> {
     let region = pd.expose(Allocation::new(2 * BURST * SIZE)?, Access::NONE)?;
     let mut qp = connect_to_itself(pd.create_raw_qp::<Rc>(cq, config)?.into_init()?)?;
     let whole = region.to_sge()?;
-    let piece = |index: usize| ibv_sge { addr: whole.addr + (index * SIZE) as u64, length: SIZE as u32, ..whole };
+    let piece = |index: usize| ibv_sge {
+        addr: whole.addr + (index * SIZE) as u64,
+        length: SIZE as u32,
+        ..whole
+    };
     for _ in 0..rounds {
         for index in 0..BURST {
             let mut sge = piece(index);
-            let mut wr = ibv_recv_wr { wr_id: index as u64, sg_list: &mut sge, num_sge: 1, ..Default::default() };
+            let mut wr = ibv_recv_wr {
+                wr_id: index as u64,
+                sg_list: &mut sge,
+                num_sge: 1,
+                ..Default::default()
+            };
             // SAFETY: the region outlives the QP, and each round is polled before the next.
             unsafe { qp.post_recv_raw(&mut wr) }?;
         }
         for index in BURST..2 * BURST {
             let (mut sge, opcode, send_flags) = (piece(index), IBV_WR_SEND, IBV_SEND_SIGNALED);
-            let mut wr = ibv_send_wr { wr_id: index as u64, sg_list: &mut sge, num_sge: 1, opcode, send_flags, ..Default::default() };
+            let mut wr = ibv_send_wr {
+                wr_id: index as u64,
+                sg_list: &mut sge,
+                num_sge: 1,
+                opcode,
+                send_flags,
+                ..Default::default()
+            };
             // SAFETY: as above.
             unsafe { qp.post_send_raw(&mut wr) }?;
         }

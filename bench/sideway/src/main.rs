@@ -31,13 +31,22 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
         .setup_max_recv_wr(BURST as u32)
         .build_ex()?;
 
-    let (mut init, mut rtr, mut rts) = (QueuePairAttribute::new(), QueuePairAttribute::new(), QueuePairAttribute::new());
+    let (mut init, mut rtr, mut rts) =
+        (QueuePairAttribute::new(), QueuePairAttribute::new(), QueuePairAttribute::new());
     let mut path = AddressHandleAttribute::new();
     path.setup_port(1).setup_grh_src_gid_index(GID_INDEX).setup_grh_hop_limit(64);
     path.setup_grh_dest_gid(&context.query_gid(1, GID_INDEX.into())?);
-    init.setup_state(QueuePairState::Init).setup_pkey_index(0).setup_port(1).setup_access_flags(AccessFlags::LocalWrite);
-    rtr.setup_state(QueuePairState::ReadyToReceive).setup_path_mtu(Mtu::Mtu1024).setup_address_vector(&path);
-    rtr.setup_dest_qp_num(qp.qp_number()).setup_rq_psn(0).setup_max_dest_read_atomic(0).setup_min_rnr_timer(12);
+    init.setup_state(QueuePairState::Init)
+        .setup_pkey_index(0)
+        .setup_port(1)
+        .setup_access_flags(AccessFlags::LocalWrite);
+    rtr.setup_state(QueuePairState::ReadyToReceive)
+        .setup_path_mtu(Mtu::Mtu1024)
+        .setup_address_vector(&path);
+    rtr.setup_dest_qp_num(qp.qp_number())
+        .setup_rq_psn(0)
+        .setup_max_dest_read_atomic(0)
+        .setup_min_rnr_timer(12);
     rts.setup_state(QueuePairState::ReadyToSend).setup_sq_psn(0).setup_timeout(16);
     rts.setup_retry_cnt(7).setup_rnr_retry(7).setup_max_read_atomic(0);
     [init, rtr, rts].iter().try_for_each(|attr| qp.modify(attr))?;
@@ -47,7 +56,9 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
         for index in 0..BURST {
             let mut guard = qp.start_post_recv();
             // SAFETY: the memory is not touched while requests are in flight.
-            unsafe { guard.construct_wr(index as u64).setup_sge(lkey, address(index), SIZE as u32) };
+            unsafe {
+                guard.construct_wr(index as u64).setup_sge(lkey, address(index), SIZE as u32)
+            };
             guard.post()?;
         }
         for index in BURST..2 * BURST {
