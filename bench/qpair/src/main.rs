@@ -1,4 +1,5 @@
 //! qpair's three ways to post, and the first of them over 1,000 queue pairs.
+#![allow(clippy::needless_range_loop, reason = "the loops are those of the C program")]
 
 #[path = "../../workload.rs"]
 mod workload;
