@@ -87,6 +87,8 @@ fn a_side_that_chose_no_source_matches_the_peers_family() {
 #[test]
 fn a_port_that_is_down_has_its_own_message_and_events() {
     let _turn = own_the_machine();
+    // On Linux 6.12 a downed link leaves rxe's rdma_cm dead.
+    let _renew = Undo("rdma link delete rxe0; rdma link add rxe0 type rxe netdev rxelink");
     let rig = Rig::new();
     let mut events = rig.device.events().unwrap();
     let undo = Undo("ip link set rxelink up");
