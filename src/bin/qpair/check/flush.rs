@@ -112,7 +112,7 @@ pub fn late_receive(device: &Device) -> Tried<Found> {
     match next(&mut rig.cq, A_WHILE)? {
         Some(done) if is_flush(&done) => Ok(Found::ok(Answer::Yes)),
         Some(done) => Err(Stop::failed(format!("a flush was due, and this came: {done:?}"))),
-        None => Ok(Found::quirk(Answer::No, "its buffer comes back only at RESET or the drop")),
+        None => Ok(Found::quirk(Answer::No, "qpair has it flushed by a modify in into_error")),
     }
 }
 
