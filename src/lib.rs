@@ -100,3 +100,8 @@ fn unique_id() -> u64 {
     static NEXT: AtomicU64 = AtomicU64::new(1);
     NEXT.fetch_add(1, Ordering::Relaxed)
 }
+
+/// Tells the compiler to lay out the other branch first, and to give that the registers.
+#[cold]
+#[inline(always)]
+fn rarely() {}

@@ -177,7 +177,7 @@ impl Srq {
             return Err(Refused::new(error, Self { queue, shared: Arc::new(shared) }));
         }
         drop(queue);
-        let entries = Arc::get_mut(&mut shared.books).map(|books| books.ring.drain());
+        let entries = Arc::get_mut(&mut shared.books).map(Books::drain);
         Ok(entries.into_iter().flatten().map(|entry| (entry.tag, entry.held.into())).collect())
     }
 

@@ -3,11 +3,11 @@
 use std::fmt;
 use std::mem::{self, ManuallyDrop};
 
-use super::status::{CompletionError, Status};
+use super::status::CompletionError;
 use crate::memory::Held;
 use crate::ring::{BUFFER, Entry, PLAIN, SILENT};
 use crate::sys::{self, ibv_wc};
-use crate::{Buffer, Error, Memory, Sender};
+use crate::{Buffer, Error, Memory, Sender, rarely};
 
 /// What a request was posted as. It comes from our own books, so it is right for failures too.
 #[doc(alias = "ibv_wc_opcode")]
@@ -174,9 +174,10 @@ impl Completion {
     pub fn result(&self) -> Result<Success, CompletionError> {
         let Report { status, opcode, vendor_error, byte_len, flags, extra } = self.report;
         if status != sys::IBV_WC_SUCCESS {
+            rarely();
             let (tag, qp_num, kind) = (self.tag, self.qp_num, self.kind());
-            let status = Status::from_code(status);
-            return Err(CompletionError { tag, qp_num, kind, status, vendor_error });
+
+            return Err(CompletionError { tag, qp_num, kind, code: status, vendor_error });
         }
         // For the send queue these fields are undefined, or a later request's.
         Ok(match self.kind() {

@@ -6,19 +6,19 @@ use std::sync::{Arc, Mutex, Weak};
 use crate::wait::lock;
 use crate::{Error, ErrorKind, Result, SrqId};
 
-/// A ring's name is 20 bits of index and 12 of generation, and the high half of its `wr_id`s.
-const GENERATION_BITS: u32 = 12;
-const GENERATION_MASK: u32 = (1 << GENERATION_BITS) - 1;
+/// A ring's name is the high half of its `wr_id`s. It has 12 bits of generation above 20 of index,
+/// rotated so that masking off the generation leaves the offset of the ring's reader.
+pub(super) const INDEX_SHIFT: u32 = 5;
+const GENERATION: u32 = 1 << 20;
 /// No ring of a QP has this index. An SRQ's completions go to many CQs, and are found by QP number.
-const SRQ_INDEX: u32 = u32::MAX >> GENERATION_BITS;
+const SRQ_INDEX: u32 = GENERATION - 1;
 
-#[inline(always)]
-pub(super) fn ring_index(wr_id: u64) -> usize {
-    (wr_id >> (32 + GENERATION_BITS)) as usize
+fn ring_name(index: u32, generation: u32) -> u32 {
+    (generation.wrapping_mul(GENERATION) | index).rotate_left(INDEX_SHIFT)
 }
 
 pub(crate) fn srq_ring_name(id: SrqId) -> u32 {
-    SRQ_INDEX << GENERATION_BITS | id.0 as u32 & GENERATION_MASK
+    ring_name(SRQ_INDEX, id.0 as u32)
 }
 
 pub(crate) struct Ledger {
@@ -120,7 +120,7 @@ impl Ledger {
             None if accounts.indices_used < SRQ_INDEX => {
                 accounts.indices_used += 1;
                 // Not 0, which is what a wiped request would carry.
-                (accounts.indices_used - 1) << GENERATION_BITS | 1
+                ring_name(accounts.indices_used - 1, 1)
             }
             None => {
                 let message = format!("a CQ serves at most {SRQ_INDEX} work queues; use another");
@@ -152,13 +152,14 @@ impl Drop for Reservation {
 
 impl RingName {
     pub fn index(&self) -> usize {
-        (self.name >> GENERATION_BITS) as usize
+        ((self.name >> INDEX_SHIFT) % GENERATION) as usize
     }
 }
 
 impl Drop for RingName {
     fn drop(&mut self) {
-        let next = self.name & !GENERATION_MASK | self.name.wrapping_add(1) & GENERATION_MASK;
+        let generation = self.name.rotate_right(INDEX_SHIFT) / GENERATION;
+        let next = ring_name(self.index() as u32, generation + 1);
         lock(&self.ledger.accounts).free_names.push_back(next);
     }
 }

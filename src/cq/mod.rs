@@ -29,7 +29,7 @@ pub use status::{CompletionError, Status};
 
 use self::channel::Channel;
 use crate::error::check_limit;
-use crate::ring::Ring;
+
 use crate::sys::{self, Errno};
 use crate::wait::lock;
 use crate::{Device, Error, Result, unique_id};
@@ -90,12 +90,12 @@ impl CqConfig {
 #[doc(alias = "ibv_cq")]
 pub struct Cq {
     fetched: fetched::Fetched,
-    /// By ring index.
-    readers: Vec<reader::Reader>,
-    open_rings: usize,
+    readers: reader::Readers,
     /// By QP number.
     members: BTreeMap<u32, reader::Member>,
     has_srq: bool,
+    /// It has had a raw QP, or another library made it.
+    may_have_raw: bool,
     poll_has_failed: bool,
     /// Results that are ready, and older than anything fetched.
     backlog: VecDeque<Completion>,
@@ -103,8 +103,6 @@ pub struct Cq {
     ready: Option<Completion>,
     chores: Vec<chores::Chore>,
     raw: Vec<sys::ibv_wc>,
-    /// A ring without slots, for vacant readers.
-    nowhere: Ring,
     spin: Duration,
     #[cfg(feature = "tokio")]
     reactor: crate::reactor::Registration,
@@ -176,16 +174,16 @@ impl Cq {
         let cq = Arc::new(cq);
         Self {
             fetched: fetched::Fetched::new(sys::Poller::new(cq.clone())),
-            readers: Vec::new(),
-            open_rings: 0,
+            readers: reader::Readers::new(),
             members: BTreeMap::new(),
             has_srq: false,
+            may_have_raw: channel.is_none(),
             poll_has_failed: false,
             backlog: VecDeque::new(),
             ready: None,
             chores: Vec::new(),
             raw: Vec::new(),
-            nowhere: Ring::new(0),
+
             spin: Duration::ZERO,
             #[cfg(feature = "tokio")]
             reactor: Default::default(),

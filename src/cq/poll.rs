@@ -29,7 +29,7 @@ impl Cq {
         }
     }
 
-    /// True if it fetched new completions; otherwise the next result, if any, is in `ready`.
+    /// True if `take_plain` should try again; otherwise the next result, if any, is in `ready`.
     /// Returning that directly would force the fast path's result into memory too.
     //
     // The backlog is older than anything fetched, so it is filled only when nothing is, or along
@@ -37,13 +37,16 @@ impl Cq {
     #[cold]
     #[inline(never)]
     fn poll_in_full(&mut self) -> Result<bool> {
-        if !self.backlog.is_empty() || self.fetched.peek().is_some() {
-            self.ready = self.backlog.pop_front().or_else(|| self.take_fetched());
-            if self.ready.is_some() {
-                return Ok(false);
-            }
+        if self.fetched.is_empty() && self.backlog.is_empty() {
+            return self.refill();
         }
-        self.refill()
+        if self.start_settling() { Ok(true) } else { self.take_in_full() }
+    }
+
+    #[inline(never)]
+    fn take_in_full(&mut self) -> Result<bool> {
+        self.ready = self.backlog.pop_front().or_else(|| self.take_fetched());
+        if self.ready.is_some() { Ok(false) } else { self.refill() }
     }
 
     /// Only with no fetched completion left. False if there is nothing new to look at.
@@ -73,6 +76,15 @@ impl Cq {
 
     #[inline]
     fn fetch(&mut self) -> Result<usize> {
+        let count = self.fetch_unscreened()?;
+        if count > 0 {
+            self.screen_fetched();
+        }
+        Ok(count)
+    }
+
+    #[inline]
+    fn fetch_unscreened(&mut self) -> Result<usize> {
         self.fetched.fetch().map_err(|errno| {
             self.poll_has_failed = true;
             poll_failed(errno)
@@ -100,12 +112,13 @@ impl Cq {
     /// delivers raw completions, in the library's form.
     #[inline]
     pub fn poll_raw(&mut self) -> Result<&[ibv_wc]> {
-        let only_raw = self.open_rings == 0 && !self.has_srq && self.chores.is_empty();
-        if only_raw && self.fetched.peek().is_none() {
-            self.fetch()?;
-        }
-        if only_raw && !self.handle.0.has_mail.load(Acquire) {
-            return Ok(self.fetched.take_all());
+        let only_raw = self.readers.are_all_vacant() && !self.has_srq && self.chores.is_empty();
+        if only_raw && self.fetched.is_empty() {
+            self.fetch_unscreened()?;
+            if !self.handle.0.has_mail.load(Acquire) {
+                return Ok(self.fetched.take_all());
+            }
+            self.screen_fetched();
         }
         self.sort_out_raw()
     }
@@ -114,7 +127,7 @@ impl Cq {
     fn sort_out_raw(&mut self) -> Result<&[ibv_wc]> {
         self.raw.clear();
         loop {
-            while let Some(&wc) = self.fetched.peek() {
+            while let Some(wc) = self.fetched.peek() {
                 match self.owner(&wc) {
                     Some(Owner::Raw) => {
                         self.raw.push(wc);

@@ -115,14 +115,15 @@ pub struct CompletionError {
     pub(super) tag: u64,
     pub(super) qp_num: u32,
     pub(super) kind: RequestKind,
-    pub(super) status: Status,
+    /// Not yet a `Status`, which would put a call into every caller of `Completion::result`.
+    pub(super) code: u32,
     pub(super) vendor_error: u32,
 }
 
 impl CompletionError {
     /// Why it failed.
     pub fn status(&self) -> Status {
-        self.status
+        Status::from_code(self.code)
     }
 
     /// The vendor's own code, or 0.
@@ -134,11 +135,11 @@ impl CompletionError {
 
 impl fmt::Display for CompletionError {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} {} on QP {} failed: {}", self.kind, self.tag, self.qp_num, self.status)?;
+        write!(f, "{} {} on QP {} failed: {}", self.kind, self.tag, self.qp_num, self.status())?;
         if self.vendor_error != 0 {
             write!(f, " (vendor error {:#x})", self.vendor_error)?;
         }
-        write!(f, ". {}", self.status.hint())
+        write!(f, ". {}", self.status().hint())
     }
 }
 
@@ -154,6 +155,6 @@ impl From<CompletionError> for Error {
     #[cold]
     fn from(error: CompletionError) -> Self {
         Self::new(ErrorKind::Completion, error.to_string().trim_end_matches('.'))
-            .with_status(error.status)
+            .with_status(error.status())
     }
 }

@@ -11,7 +11,7 @@ use std::{fmt, slice};
 
 use super::registration::Registration;
 use crate::sys::ibv_sge;
-use crate::{Allocation, Error, Result};
+use crate::{Allocation, Error, Result, rarely};
 
 /// Registered memory with one owner, which no peer can reach.
 ///
@@ -155,7 +155,11 @@ impl Buffer {
     #[inline]
     pub(crate) fn set_received(&mut self, received: u32) {
         let piece = self.piece_mut();
-        piece.used.length = received.min(piece.whole.length);
+        piece.used.length = received;
+        if received > piece.whole.length {
+            rarely();
+            piece.used = piece.whole;
+        }
     }
 
     /// The whole buffer or the bytes in use, for a request in `pd`; `None` if not registered there.

@@ -153,18 +153,6 @@ impl Held {
         variant(region.len as u32, region.registration, region.offset)
     }
 
-    /// # Safety
-    /// It is a `Buffer`.
-    #[allow(unsafe_code)]
-    #[inline(always)]
-    pub(crate) unsafe fn into_buffer_unchecked(self) -> Buffer {
-        match self {
-            Self::Buffer(buffer) => buffer,
-            // SAFETY: passed on from the caller.
-            _ => unsafe { std::hint::unreachable_unchecked() },
-        }
-    }
-
     pub(crate) fn set_received(&mut self, len: u32) {
         match self {
             Self::Buffer(buffer) => buffer.set_received(len),

@@ -107,7 +107,7 @@ impl<'a> RecvBatch<'a> {
     #[inline(always)]
     pub fn submit(self) -> Result<(), Refused<Vec<(u64, Memory)>>> {
         let (queue, count, end) = self.staged.finish();
-        queue.submit(count, end, no_retry)
+        queue.submit(count, end).or_else(|failure| queue.recover(count, failure, no_retry))
     }
 }
 

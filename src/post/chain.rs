@@ -5,12 +5,12 @@ use std::mem::ManuallyDrop;
 use std::ptr::null_mut;
 use std::slice;
 
-use super::local::{Local, rarely};
+use super::local::Local;
 use super::queue::{Outcome, Queue, Retry};
 use super::work::Work;
-use crate::ring::{Entry, Position, Ring};
+use crate::ring::{Entry, Position, Ring, SILENT};
 use crate::sys::{Errno, WorkRequest, ibv_sge};
-use crate::{Memory, PostError, Postable, Refused};
+use crate::{Memory, PostError, Postable, Refused, rarely};
 
 /// Room for a batch in C's form, with each request linked to the next. It grows to the largest
 /// batch so far, and is kept.
@@ -119,7 +119,7 @@ impl<'q, W: WorkRequest> Staged<'q, W> {
         wr.set_id(self.at.id());
         // SAFETY: the slot was free, so it is not the wall, and we are the poster.
         unsafe {
-            self.at.put(state, Entry { tag, held: memory.hold(), path });
+            self.at.fill(state, Entry { tag, held: memory.hold(), path });
             self.at = self.at.next();
         }
         (self.wr, self.sges) = (self.wr.wrapping_add(1), self.sges.wrapping_add(stride));
@@ -142,6 +142,9 @@ impl<W: WorkRequest> Drop for Staged<'_, W> {
     }
 }
 
+/// With the index of the first request not taken, if the provider named one.
+pub(super) type Failure = (Errno, Option<usize>);
+
 /// Of a batch that the provider did not take in full, the tags and memory of the rest.
 pub(super) type Untaken = Refused<Vec<(u64, Memory)>>;
 
@@ -150,16 +153,29 @@ impl<W: WorkRequest> Queue<W> {
         (&self.books.ring, &mut self.chain.wrs[..count])
     }
 
-    /// Posts the `count` staged requests, whose slots end at `end`.
-    #[inline]
-    pub(super) fn submit(
+    /// Marks the last of `count` staged requests as signaled in its slot, and gives it.
+    #[inline(always)]
+    pub(super) fn unsilence_last(&mut self, count: usize) -> Option<&mut W> {
+        let last = self.chain.wrs.get_mut(count.wrapping_sub(1))?;
+        // SAFETY: `push` gave it the id of a slot of this ring, and the device has not seen it.
+        unsafe { self.at.with_id(last.id()).clear_flag(SILENT) };
+        Some(last)
+    }
+
+    /// Posts the `count` staged requests, whose slots end at `end`. A failure must go to `recover`.
+    #[inline(always)]
+    pub(super) fn submit(&mut self, count: usize, end: Position) -> Result<(), Failure> {
+        self.at = end;
+        self.post_chain(0, count)
+    }
+
+    #[cold]
+    pub(super) fn recover(
         &mut self,
         count: usize,
-        end: Position,
+        (mut errno, mut taken): Failure,
         retry: impl Retry<W>,
     ) -> Result<(), Untaken> {
-        self.at = end;
-        let Err((mut errno, mut taken)) = self.post_chain(0, count) else { return Ok(()) };
         if let Some(from) =
             taken.filter(|&from| retry(&self.books.ring, &mut self.chain.wrs[from..count], errno))
         {
@@ -173,9 +189,8 @@ impl<W: WorkRequest> Queue<W> {
         Err(Refused::new(PostError::Driver(errno.0), self.take_back(taken, count)))
     }
 
-    /// On failure gives the index of the first request not taken, if the provider named one.
-    #[inline]
-    fn post_chain(&mut self, from: usize, count: usize) -> Result<(), (Errno, Option<usize>)> {
+    #[inline(always)]
+    fn post_chain(&mut self, from: usize, count: usize) -> Result<(), Failure> {
         if from >= count || count > self.chain.wrs.len() {
             return Ok(());
         }
@@ -205,7 +220,7 @@ impl<W: WorkRequest> Queue<W> {
             self.chain.wrs[from..count].iter().filter_map(|wr| self.books.ring.find(wr.id()));
         self.at = slots.clone().next().unwrap_or(self.at);
         // SAFETY: `push` filled these slots, and no completion will make the poller take them.
-        let entries = slots.map(|at| unsafe { at.take() });
+        let entries = slots.map(|at| unsafe { at.take_entry() });
         entries.map(|entry| (entry.tag, Memory::unposted(entry.held))).collect()
     }
 }

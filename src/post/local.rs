@@ -4,7 +4,9 @@ use std::ptr::null_mut;
 
 use crate::memory::Held;
 use crate::sys::{WorkRequest, ibv_sge};
-use crate::{Buffer, DmaBuf, Exposed, Memory, PostError, Region, RegionKind, SgList, Window};
+use crate::{
+    Buffer, DmaBuf, Exposed, Memory, PostError, Region, RegionKind, SgList, Window, rarely,
+};
 
 /// Anything that a request can hold. Sealed.
 pub trait Postable: Local {
@@ -35,13 +37,11 @@ pub trait Writable: Postable {}
 pub trait Local: Sized {
     const INLINE: bool = false;
     const MAY_BE_LIST: bool = false;
-    /// `hold` gives a `Held::Buffer`. The poller relies on it.
-    const IS_BUFFER: bool = false;
 
     /// Adds this memory's elements. They must stay valid wherever `self` is moved.
     fn gather(&mut self, into: &mut Gather<'_>) -> Result<(), PostError>;
 
-    /// Like `gather`, for memory that is the whole list.
+    /// Like `gather`, for memory that is the whole list. An empty buffer is not left out.
     #[inline(always)]
     fn gather_alone(&mut self, into: &mut Gather<'_>) -> Result<(), PostError> {
         self.gather(into)
@@ -137,32 +137,20 @@ impl<'s> Gather<'s> {
     }
 
     #[inline(always)]
-    pub(super) fn attach_to(self, request: &mut impl WorkRequest) {
+    pub(super) fn attach_to(&self, request: &mut impl WorkRequest) {
         request.set_sges(self.list, self.count as i32);
     }
 }
 
-/// Tells the compiler to lay out the other branch first.
-#[cold]
-#[inline(always)]
-pub(crate) fn rarely() {}
-
 impl Local for Buffer {
-    const IS_BUFFER: bool = true;
-
     /// Names the buffer's own element, which does not move with it. A provider has read a
     /// request's list before the device can complete it.
     #[inline(always)]
     fn gather_alone(&mut self, into: &mut Gather<'_>) -> Result<(), PostError> {
         let whole = into.usage == Use::Receive;
         let sge = self.sge(into.pd, whole).ok_or(PostError::ForeignPd)?;
-        // The capacity is never 0.
-        if whole || sge.length != 0 {
-            into.tally(sge);
-            into.list = sge;
-        } else {
-            rarely();
-        }
+        into.tally(sge);
+        into.list = sge;
         Ok(())
     }
 

@@ -7,11 +7,11 @@ use std::sync::atomic::Ordering::Acquire;
 use std::sync::{Arc, Weak};
 
 use super::chain::Chain;
-use super::local::{Local, rarely};
+use super::local::Local;
 use super::work::{Limits, Work};
 use crate::ring::{Books, Entry, Position, Ring};
 use crate::sys::{Errno, Post, WorkRequest, ibv_sge};
-use crate::{PostError, Postable, Refused};
+use crate::{PostError, Postable, Refused, rarely};
 
 pub(crate) type Outcome<M> = Result<(), Refused<<M as Postable>::Returned>>;
 
@@ -72,8 +72,8 @@ impl<W: WorkRequest> Queue<W> {
     }
 
     #[inline(always)]
-    pub fn provider(&self) -> &Post<W> {
-        &self.post
+    pub fn provider(&mut self) -> &mut Post<W> {
+        &mut self.post
     }
 
     /// The requests that have no result yet.
@@ -125,9 +125,11 @@ impl<W: WorkRequest> Queue<W> {
     pub fn post<K: Work<Wr = W>>(
         &mut self,
         tag: u64,
-        mut work: K,
+        work: K,
         retry: impl Retry<W>,
     ) -> Outcome<K::Memory> {
+        // Without a landing pad for it, it can live in registers.
+        let mut work = ManuallyDrop::new(work);
         let at = self.at;
         let described = if self.is_free(at) {
             // SAFETY: `new` makes at least one element.
@@ -136,7 +138,7 @@ impl<W: WorkRequest> Queue<W> {
         } else {
             Err(self.why_full())
         };
-        let (memory, path) = work.into_held();
+        let (memory, path) = ManuallyDrop::into_inner(work).into_held();
         let state = match described {
             Ok(state) => state,
             Err(reason) => return Err(Refused::new(reason, memory.give_back())),
@@ -150,7 +152,7 @@ impl<W: WorkRequest> Queue<W> {
         // The request names only memory that the slot now keeps, or inline bytes still borrowed.
         let posted = unsafe {
             self.at.advance(at);
-            at.put(state, Entry { tag, held: ptr::read(&*memory).hold(), path });
+            at.fill(state, Entry { tag, held: ptr::read(&*memory).hold(), path });
             self.post.call(&raw mut self.wr)
         };
         if let Err((errno, first_untaken)) = posted {
@@ -184,7 +186,7 @@ impl<W: WorkRequest> Queue<W> {
         };
         // SAFETY: we filled the slot, and as the device never got the request no completion
         // will make the poller take it.
-        let Entry { held, .. } = unsafe { at.take() };
+        let Entry { held, .. } = unsafe { at.take_entry() };
         mem::forget(held);
         self.at = at;
         Some(PostError::Driver(errno.0))

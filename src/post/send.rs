@@ -2,12 +2,12 @@
 
 use std::sync::Weak;
 
-use super::chain::Untaken;
+use super::chain::{Failure, Untaken};
 use super::queue::{Outcome, Queue, no_retry};
 use super::work::Marker;
 use crate::ring::{Books, Position, Ring, SILENT};
 use crate::sys::{self, Errno, ibv_send_wr};
-use crate::{Error, ErrorKind, Postable, Request, Result, Transport};
+use crate::{Error, ErrorKind, Postable, Request, Result, Transport, rarely};
 
 pub(crate) struct SendQueue {
     pub queue: Queue<ibv_send_wr>,
@@ -120,21 +120,36 @@ impl SendQueue {
 
 impl Signalling {
     /// Signals the last of `count` staged requests, and posts them.
-    #[inline]
+    #[inline(always)]
     pub fn submit(
         &mut self,
         queue: &mut Queue<ibv_send_wr>,
         count: usize,
         end: Position,
     ) -> Result<(), Untaken> {
-        if count == 0 {
-            return Ok(());
+        let Some(last) = queue.unsilence_last(count) else { return Ok(()) };
+        last.send_flags |= sys::IBV_SEND_SIGNALED;
+        if self.always {
+            rarely();
+            let (ring, staged) = queue.staged(count);
+            signal_all(ring, staged);
         }
-        let first_signaled = if self.always { 0 } else { count - 1 };
-        let (ring, staged) = queue.staged(count);
-        signal_all(ring, &mut staged[first_signaled..]);
+        if let Err(failure) = queue.submit(count, end) {
+            return self.recover(queue, count, failure);
+        }
+        self.silent = 0;
+        Ok(())
+    }
+
+    #[cold]
+    fn recover(
+        &mut self,
+        queue: &mut Queue<ibv_send_wr>,
+        count: usize,
+        failure: Failure,
+    ) -> Result<(), Untaken> {
         let mut retried = false;
-        let posted = queue.submit(count, end, |ring, refused, errno| {
+        let posted = queue.recover(count, failure, |ring, refused, errno| {
             retried = signal_after_refusal(ring, refused, errno);
             retried
         });

@@ -1,13 +1,14 @@
 //! Checks a request, and writes it out in C's form.
 
+use std::ptr::null_mut;
 use std::sync::Arc;
 
-use super::local::{Gather, Use, rarely};
+use super::local::{Gather, Use};
 use super::request::Target;
-use crate::ring::{BUFFER, GRH_LEN, PLAIN, Position, SILENT};
+use crate::ring::{GRH_LEN, PLAIN, Position, SILENT};
 use crate::sys::{self, WorkRequest, ibv_recv_wr, ibv_send_wr, ibv_sge};
 use crate::{
-    Access, PostError, Postable, Rc, RemoteSlice, Request, RequestKind, Transport, Window,
+    Access, PostError, Postable, Rc, RemoteSlice, Request, RequestKind, Transport, Window, rarely,
 };
 
 /// What requests on one queue are checked against.
@@ -67,7 +68,7 @@ impl<M: Postable> Work for Receive<M> {
             self.memory.gather_alone(&mut gather)?;
         }
         gather.attach_to(wr);
-        Ok(RequestKind::Recv as u8 | if self.datagram || M::MAY_BE_LIST { 0 } else { plain::<M>() })
+        Ok(RequestKind::Recv as u8 | if self.datagram || M::MAY_BE_LIST { 0 } else { PLAIN })
     }
 
     #[inline(always)]
@@ -92,7 +93,7 @@ impl<T: Transport, M: Postable> Work for Request<T, M> {
         let mut gather = Gather::new(sges, limits.pd, if fetches { Use::Fill } else { Use::Read });
         self.memory.gather_alone(&mut gather)?;
         let len = gather.len();
-        let mut plain = plain::<M>();
+        let mut plain = PLAIN;
 
         if M::INLINE {
             require(len <= limits.max_inline.into(), || PostError::InlineTooLong {
@@ -100,14 +101,18 @@ impl<T: Transport, M: Postable> Work for Request<T, M> {
                 limit: limits.max_inline,
             })?;
         }
+        gather.attach_to(wr);
         if let Some(to) = &self.destination {
             let mtu = to.mtu().bytes().min(limits.max_message as u32);
-            require(len <= mtu.into(), || PostError::DatagramTooLong { len, mtu })?;
+            check_length(wr, len, mtu.into(), || PostError::DatagramTooLong { len, mtu })?;
             wr.wr.ud = to.to_c(limits.pd).ok_or(PostError::ForeignPd)?;
             plain = 0;
         } else {
             let limit = limits.max_message;
-            require(len <= limit, || PostError::MessageTooLong { len, limit: limit as u32 })?;
+            check_length(wr, len, limit, || PostError::MessageTooLong {
+                len,
+                limit: limit as u32,
+            })?;
         }
         match self.target {
             Target::None => {}
@@ -139,7 +144,6 @@ impl<T: Transport, M: Postable> Work for Request<T, M> {
         if self.opcode != sys::IBV_WR_SEND {
             wr.__bindgen_anon_1.imm_data = self.extra;
         }
-        gather.attach_to(wr);
         let silent = if self.flags & sys::IBV_SEND_SIGNALED == 0 { SILENT } else { 0 };
         Ok(self.kind as u8 | plain | silent)
     }
@@ -173,10 +177,6 @@ impl Work for Marker {
     }
 }
 
-const fn plain<M: Postable>() -> u8 {
-    if M::IS_BUFFER { PLAIN | BUFFER } else { PLAIN }
-}
-
 #[inline(always)]
 fn require(holds: bool, otherwise: impl FnOnce() -> PostError) -> Result<(), PostError> {
     if holds {
@@ -184,6 +184,22 @@ fn require(holds: bool, otherwise: impl FnOnce() -> PostError) -> Result<(), Pos
     }
     rarely();
     Err(otherwise())
+}
+
+/// Also takes the list from an empty message, since one comparison finds both rare cases.
+#[inline(always)]
+fn check_length(
+    wr: &mut ibv_send_wr,
+    len: u64,
+    limit: u64,
+    too_long: impl FnOnce() -> PostError,
+) -> Result<(), PostError> {
+    if len.wrapping_sub(1) >= limit {
+        rarely();
+        require(len == 0, too_long)?;
+        wr.set_sges(null_mut(), 0);
+    }
+    Ok(())
 }
 
 #[inline(always)]

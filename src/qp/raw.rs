@@ -68,7 +68,7 @@ impl<S: State, T: Transport> Qp<S, T, Raw> {
 /// # Safety
 /// As `Post::call`.
 #[inline(always)]
-unsafe fn post<W>(provider: &Post<W>, list: *mut W) -> Result<(), Refused<*mut W>> {
+unsafe fn post<W>(provider: &mut Post<W>, list: *mut W) -> Result<(), Refused<*mut W>> {
     // SAFETY: passed on from the caller.
     unsafe { provider.call(list) }
         .map_err(|(errno, bad)| Refused::new(PostError::Driver(errno.0), bad))

@@ -1,12 +1,14 @@
 //! The books that a work queue's poster and poller share.
 
+mod entry;
 mod slots;
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
-use crate::memory::Held;
-use crate::{Access, Allocation, Error, Exposed, Pd, Region, Result, sys};
+pub(crate) use entry::{BUFFER, Entry, PLAIN, Packed, SILENT};
+
+use crate::{Access, Allocation, Error, Exposed, Pd, Region, Result};
 
 /// What `slots` is built on. The loom test puts its own types here.
 mod cell {
@@ -26,33 +28,16 @@ mod cell {
     }
 }
 
-pub(crate) type Ring = slots::Ring<Entry>;
-pub(crate) type Position = slots::Position<Entry>;
+pub(crate) type Ring = slots::Ring<Packed>;
+pub(crate) type Position = slots::Position<Packed>;
 
 const _: () = assert!(Ring::SLOT_SIZE <= 48, "the documented bookkeeping for each slot");
-
-/// One request in flight.
-pub struct Entry {
-    pub tag: u64,
-    pub held: Held,
-    /// Some devices read a datagram's address handle until the send completes.
-    pub path: Option<Arc<sys::Ah>>,
-}
-
-/// A slot's state is the request's kind, with this bit if the poller's fast path can finish it:
-/// no path, no routing header, no window, no list to receive into.
-pub(crate) const PLAIN: u8 = 0x80;
-
-/// With `PLAIN`: the request holds a `Held::Buffer`.
-pub(crate) const BUFFER: u8 = 0x20;
-
-/// The request is unsignaled, so a later completion of its queue stands for it.
-pub(crate) const SILENT: u8 = 0x40;
 
 /// The length of the header in front of every received datagram.
 pub(crate) const GRH_LEN: usize = 40;
 
-/// A ring with what must live exactly as long.
+/// A ring with what must live exactly as long. Dropping it drops the requests that are still in it,
+/// so its owner must outlive the device's use of those.
 pub(crate) struct Books {
     pub ring: Ring,
     /// Where datagrams' routing headers land, one for each slot.
@@ -72,6 +57,12 @@ impl Books {
     /// Books without slots.
     pub fn closed() -> Arc<Self> {
         Arc::new(Self { ring: Ring::new(0), headers: None, out_of_order: false.into() })
+    }
+}
+
+impl Drop for Books {
+    fn drop(&mut self) {
+        self.drain().for_each(drop);
     }
 }
 

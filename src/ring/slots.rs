@@ -21,7 +21,7 @@ struct Slot<T> {
     state: AtomicU8,
 }
 
-/// Dropping it drops what is still in it, so its owner must outlive the device's use of that.
+/// Dropping it leaks what is still in it.
 pub struct Ring<T> {
     slots: Box<[Slot<T>]>,
 }
@@ -104,18 +104,13 @@ impl<T> Ring<T> {
         least
     }
 
-    /// Empties the slots that have a value.
-    pub fn drain(&mut self) -> impl Iterator<Item = T> {
-        let taken =
-            self.slots[..self.depth()].iter().filter(|slot| slot.state.swap(FREE, Relaxed) != FREE);
-        // SAFETY: the state said that there is a value, and `&mut self` that it is ours.
-        taken.map(|slot| slot.value.with_mut(|value| unsafe { (*value).assume_init_read() }))
-    }
-}
-
-impl<T> Drop for Ring<T> {
-    fn drop(&mut self) {
-        self.drain().for_each(drop);
+    /// Empties the slots that have a value, and gives each with its state.
+    pub fn drain(&mut self) -> impl Iterator<Item = (u8, T)> {
+        self.slots[..self.depth()].iter().filter_map(|slot| {
+            let state = Some(slot.state.swap(FREE, Relaxed)).filter(|&state| state != FREE)?;
+            // SAFETY: the state said that there is a value, and `&mut self` that it is ours.
+            Some((state, slot.value.with_mut(|value| unsafe { (*value).assume_init_read() })))
+        })
     }
 }
 
@@ -181,23 +176,40 @@ impl<T> Position<T> {
     }
 
     /// # Safety
-    /// As `next`, and `copy` equals `self`.
+    /// `id` is that of another position in this ring, and neither is its wall.
     #[inline(always)]
-    pub unsafe fn advance(&mut self, copy: Self) {
-        // The copy is in registers, whereas `self` would be loaded again after an atomic access.
+    pub unsafe fn with_id(self, id: u64) -> Self {
+        Self { id, ..self }
+    }
+
+    /// Clears a bit of the state, which must have another.
+    ///
+    /// # Safety
+    /// The ring is alive, the caller has filled this slot, and nobody takes its value meanwhile.
+    #[inline(always)]
+    pub unsafe fn clear_flag(self, flag: u8) {
         // SAFETY: passed on from the caller.
-        self.id = unsafe { copy.next() }.id;
+        let state = &unsafe { self.slot() }.state;
+        state.store(state.load(Relaxed) & !flag, Release);
     }
 
     /// # Safety
-    /// The ring is alive, the caller is its only poster and has seen this slot free, and `state`
-    /// is neither 0 nor 0x1f.
+    /// As `next`, and `copy` equals `self`.
     #[inline(always)]
-    pub unsafe fn put(self, state: u8, value: T) {
+    pub unsafe fn advance(&mut self, copy: Self) {
+        // The copy is in registers, and the sum is then a single instruction on memory.
+        // SAFETY: passed on from the caller.
+        self.id = self.id.wrapping_add_signed(unsafe { copy.slot() }.step.into());
+    }
+
+    /// # Safety
+    /// The ring is alive, the caller is its only poster and has seen this slot free, `state` is
+    /// neither 0 nor 0x1f, and `write` leaves a valid value.
+    #[inline(always)]
+    pub unsafe fn put(self, state: u8, write: impl FnOnce(*mut T)) {
         // SAFETY: a free slot belongs to the poster.
         let slot = unsafe { self.slot() };
-        // SAFETY: as above.
-        slot.value.with_mut(|place| unsafe { place.cast::<T>().write(value) });
+        slot.value.with_mut(|place| write(place.cast()));
         slot.state.store(state, Release);
     }
 

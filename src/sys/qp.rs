@@ -1,7 +1,7 @@
 //! Queue pairs and shared receive queues.
 
 use std::ffi::{c_int, c_void};
-use std::mem::{MaybeUninit, transmute};
+use std::mem::{MaybeUninit, replace, transmute};
 use std::ptr::{self, null_mut};
 use std::sync::Arc;
 
@@ -158,13 +158,14 @@ work_request!(ibv_send_wr, ibv_recv_wr);
 type PostFn<Queue, W> = unsafe extern "C" fn(*mut Queue, *mut W, *mut *mut W) -> c_int;
 
 /// One of the three posting functions, looked up once and bound to its queue.
-#[derive(Clone, Copy)]
 pub(crate) struct Post<W> {
     queue: *mut c_void,
     post: PostFn<c_void, W>,
+    /// Where the provider names a refused request. Null between calls, which saves each a store.
+    bad: *mut W,
 }
 
-// SAFETY: the pointer is used only by `call`, whose caller vouches for it.
+// SAFETY: the pointers are used only by `call`, whose caller vouches for them.
 unsafe impl<W> Send for Post<W> {}
 // SAFETY: as above.
 unsafe impl<W> Sync for Post<W> {}
@@ -173,7 +174,7 @@ impl<W> Post<W> {
     fn new<Queue>(queue: *mut Queue, post: Option<PostFn<Queue, W>>) -> Self {
         // SAFETY: thin pointers have one ABI, whatever they point to.
         let erase = |post| unsafe { transmute::<PostFn<Queue, W>, PostFn<c_void, W>>(post) };
-        Self { queue: queue.cast(), post: post.map_or(Self::unsupported, erase) }
+        Self { queue: queue.cast(), post: post.map_or(Self::unsupported, erase), bad: null_mut() }
     }
 
     unsafe extern "C" fn unsupported(_: *mut c_void, first: *mut W, bad: *mut *mut W) -> c_int {
@@ -188,10 +189,9 @@ impl<W> Post<W> {
     /// The queue is live and not being modified or queried. The list is well formed, and what
     /// it names stays valid until the device is done with it.
     #[inline(always)]
-    pub unsafe fn call(&self, first: *mut W) -> Result<(), (Errno, *mut W)> {
-        let mut bad: *mut W = null_mut();
+    pub unsafe fn call(&mut self, first: *mut W) -> Result<(), (Errno, *mut W)> {
         // SAFETY: passed on from the caller.
-        let code = unsafe { (self.post)(self.queue, first, &mut bad) };
-        Errno::check(code).map_err(|errno| (errno, bad))
+        let code = unsafe { (self.post)(self.queue, first, &mut self.bad) };
+        Errno::check(code).map_err(|errno| (errno, replace(&mut self.bad, null_mut())))
     }
 }

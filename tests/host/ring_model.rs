@@ -24,7 +24,7 @@ fn post(at: &mut Position<Box<usize>>, value: usize) {
         while at.state() != 0 {
             thread::yield_now();
         }
-        at.put(STATE, Box::new(value));
+        at.put(STATE, |place| place.write(Box::new(value)));
         at.advance(*at);
     }
 }
@@ -103,6 +103,9 @@ fn two_pollers_empty_a_shared_ring_in_any_order() {
         });
         post(&mut at, 2);
         pollers.into_iter().for_each(|poller| poller.join().unwrap());
-        assert_eq!(Arc::into_inner(ring).unwrap().drain().collect::<Vec<_>>(), [Box::new(2)]);
+        assert_eq!(
+            Arc::into_inner(ring).unwrap().drain().collect::<Vec<_>>(),
+            [(STATE, Box::new(2))]
+        );
     });
 }

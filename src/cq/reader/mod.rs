@@ -1,28 +1,33 @@
 //! Matches the device's completions to slots. Only this module takes a posted request from a ring.
 #![allow(unsafe_code)]
 
-use std::mem;
+mod fast;
+mod table;
+
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
 
+pub(super) use table::Readers;
+
 use super::completion::Report;
-use super::fetched::Fetched;
-use super::ledger::{RingName, ring_index};
+use super::fetched::ring_name_of;
+use super::ledger::RingName;
 use super::mail::{Opened, Source};
 use super::status::{DISCARDED, FLUSH_REQUESTED};
 use super::{Completion, Cq, Sender, Status};
 use crate::RequestKind;
 use crate::memory::Held;
-use crate::ring::{BUFFER, Entry, GRH_LEN, PLAIN, Position, SILENT};
+use crate::ring::{GRH_LEN, Position, SILENT};
 use crate::sys::{self, ibv_wc};
 
 /// QP numbers have 24 bits.
 const NO_QP: u32 = u32::MAX;
 
 /// The poller's place in one QP's ring.
-pub(super) struct Reader {
-    /// The oldest request. Of a vacant reader, the wall of `Cq::nowhere`.
+#[repr(align(32))]
+struct Reader {
+    /// The oldest request. A wall keeps the fast path away: from a vacant reader, and from a ring
+    /// with gaps.
     at: Position,
-    /// `NO_QP` keeps the fast path away: from a vacant reader, and from a ring with gaps.
     qp_num: u32,
     open: Option<Box<OpenRing>>,
 }
@@ -30,8 +35,8 @@ pub(super) struct Reader {
 struct OpenRing {
     source: Source,
     name: RingName,
-    /// How many slots after the oldest request were emptied before it.
-    gaps: u32,
+    /// The oldest request, and how many slots after it were emptied before it, if any were.
+    gaps: Option<(Position, u32)>,
 }
 
 /// A QP whose completions are known by its number alone.
@@ -41,70 +46,16 @@ pub(super) enum Member {
 }
 
 pub(super) enum Owner {
-    Ring(usize),
+    Ring,
     Srq,
     Raw,
 }
 
 impl Cq {
-    /// The common case: a success, for a request that needs no further work. Each arm builds its
-    /// own result, so that the caller's checks of it fold away.
-    #[inline(always)]
-    pub(super) fn take_plain(&mut self) -> Option<Completion> {
-        const RECEIVE: u8 = PLAIN | BUFFER | RequestKind::Recv as u8;
-
-        let wc = self.fetched.peek_or_end();
-        let reader = self.readers.get_mut(ring_index(wc.wr_id))?;
-        let (at, qp_num) = (reader.at, reader.qp_num);
-        if wc.status != sys::IBV_WC_SUCCESS || wc.qp_num != qp_num {
-            return None;
-        }
-        // SAFETY: a reader keeps its ring alive, and the CQ that of the vacant ones. Each arm has
-        // seen a value in the slot, so it is not the wall, and `BUFFER` says what the value holds.
-        // The device has completed this request, or a later one that stands for it. The completion
-        // names a ring, so it is not the end.
-        unsafe {
-            let state = at.state();
-            if wc.wr_id != at.id() {
-                let settles = state & (SILENT | PLAIN) == SILENT | PLAIN
-                    && (self.fetched.is_settling() || reader.settles(&mut self.fetched));
-                if !settles {
-                    return None;
-                }
-                let (tag, held) = reader.take_plain(at);
-                if state & BUFFER != 0 {
-                    let held = Held::Buffer(held.into_buffer_unchecked());
-                    return Some(Completion::new(tag, held, state, qp_num, Report::default()));
-                }
-                Some(Completion::new(tag, held, state, qp_num, Report::default()))
-            } else if state == RECEIVE {
-                if wc.opcode != sys::IBV_WC_RECV {
-                    return None;
-                }
-                let ((tag, held), report) = (reader.take_plain(at), Report::of_success(wc));
-                let mut buffer = held.into_buffer_unchecked();
-                buffer.set_received(report.byte_len);
-                self.fetched.advance_unchecked();
-                Some(Completion::new(tag, Held::Buffer(buffer), state, qp_num, report))
-            } else if state & BUFFER != 0 {
-                let (tag, held) = reader.take_plain(at);
-                self.fetched.advance_unchecked();
-                let held = Held::Buffer(held.into_buffer_unchecked());
-                Some(Completion::new(tag, held, state, qp_num, Report::default()))
-            } else if state & PLAIN != 0 {
-                let ((tag, held), report) = (reader.take_plain(at), Report::of_success(wc));
-                self.fetched.advance_unchecked();
-                Some(Completion::new(tag, held, state, qp_num, report))
-            } else {
-                None
-            }
-        }
-    }
-
     /// The next result among the fetched completions. Those of no known request are dropped.
     pub(super) fn take_fetched(&mut self) -> Option<Completion> {
         loop {
-            let wc = *self.fetched.peek()?;
+            let wc = self.fetched.peek()?;
             let done = match self.owner(&wc) {
                 Some(owner) => self.take_owned(owner, &wc),
                 None => self.skip(),
@@ -118,7 +69,7 @@ impl Cq {
     /// One step on the first fetched completion. It stays first while it settles earlier requests.
     pub(super) fn take_owned(&mut self, owner: Owner, wc: &ibv_wc) -> Option<Completion> {
         match owner {
-            Owner::Ring(index) => self.take_from_ring(index, wc),
+            Owner::Ring => self.take_from_ring(wc),
             Owner::Srq => {
                 self.fetched.advance();
                 let Member::Srq { source, .. } = self.members.get(&wc.qp_num)? else { return None };
@@ -150,11 +101,11 @@ impl Cq {
     }
 
     /// A raw QP's `wr_id` can be anything, so the QP number must agree too.
-    fn known_owner(&self, wc: &ibv_wc) -> Option<Owner> {
-        let (index, ring_name) = (ring_index(wc.wr_id), (wc.wr_id >> 32) as u32);
-        let ring = self.readers.get(index).and_then(|reader| reader.open.as_ref());
+    fn known_owner(&mut self, wc: &ibv_wc) -> Option<Owner> {
+        let ring_name = ring_name_of(wc);
+        let ring = self.readers.candidate(ring_name).open.as_ref();
         if ring.is_some_and(|ring| ring.name.name == ring_name && ring.source.qp_num == wc.qp_num) {
-            return Some(Owner::Ring(index));
+            return Some(Owner::Ring);
         }
         match self.members.get(&wc.qp_num)? {
             Member::Srq { name, .. } => (*name == ring_name).then_some(Owner::Srq),
@@ -164,8 +115,11 @@ impl Cq {
 
     /// Takes the oldest unsignaled request before the one that `wc` names, or else that one.
     /// Signaled ones before it stay: their completions are late, as on EFA, or were lost.
-    fn take_from_ring(&mut self, index: usize, wc: &ibv_wc) -> Option<Completion> {
-        let Reader { at: oldest, qp_num, open: Some(ring) } = &mut self.readers[index] else {
+    fn take_from_ring(&mut self, wc: &ibv_wc) -> Option<Completion> {
+        // What `start_settling` found may not hold after this.
+        self.fetched.stop_settling();
+        let Reader { at: cursor, open: Some(ring), .. } = self.readers.candidate(ring_name_of(wc))
+        else {
             return self.skip();
         };
         let books = &ring.source.books;
@@ -175,22 +129,24 @@ impl Cq {
         if books.ring.find(wc.wr_id).is_none_or(|named| state(named) == 0) {
             return self.skip();
         }
-        let mut at = *oldest;
+        let (mut oldest, mut gaps) = ring.gaps.unwrap_or((*cursor, 0));
+        let mut at = oldest;
         while at.id() != wc.wr_id && state(at) & SILENT == 0 {
             at = next(at);
         }
 
         if at.id() == oldest.id() {
             // Before the slot is free, since the poster can reach a gap only through it.
-            *oldest = next(at);
-            while ring.gaps > 0 && state(*oldest) == 0 {
-                (*oldest, ring.gaps) = (next(*oldest), ring.gaps - 1);
+            oldest = next(at);
+            while gaps > 0 && state(oldest) == 0 {
+                (oldest, gaps) = (next(oldest), gaps - 1);
             }
         } else {
             books.out_of_order.store(true, Relaxed);
-            ring.gaps += 1;
+            gaps += 1;
         }
-        *qp_num = if ring.gaps == 0 { ring.source.qp_num } else { NO_QP };
+        ring.gaps = (gaps > 0).then_some((oldest, gaps));
+        *cursor = if gaps > 0 { books.ring.wall(oldest) } else { oldest };
 
         let outcome = if at.id() == wc.wr_id {
             self.fetched.advance();
@@ -213,39 +169,29 @@ impl Cq {
         for opened in mail.opened.into_values() {
             match opened {
                 Opened::Ring { source, name } => {
-                    let (index, at, qp_num) =
-                        (name.index(), source.books.ring.start(name.name), source.qp_num);
-                    while self.readers.len() <= index {
-                        self.readers.push(self.vacant_reader());
-                    }
-                    let open = Some(Box::new(OpenRing { source, name, gaps: 0 }));
-                    self.readers[index] = Reader { at, qp_num, open };
-                    self.open_rings += 1;
+                    let (at, qp_num) = (source.books.ring.start(name.name), source.qp_num);
+                    let (index, ring) = (name.index(), OpenRing { source, name, gaps: None });
+                    let open = Some(Box::new(ring));
+                    self.readers.open(index, Reader { at, qp_num, open });
                 }
                 Opened::Srq { source, name } => {
                     self.members.insert(source.qp_num, Member::Srq { source, name });
                     self.has_srq = true;
                 }
                 Opened::Raw { serial, qp_num } => {
-                    _ = self.members.insert(qp_num, Member::Raw { serial })
+                    self.members.insert(qp_num, Member::Raw { serial });
+                    self.may_have_raw = true;
                 }
             }
         }
     }
 
-    fn vacant_reader(&self) -> Reader {
-        Reader { at: self.nowhere.start(u32::MAX), qp_num: NO_QP, open: None }
-    }
-
     /// Gives back what a closed tie has left in its ring.
     pub(super) fn close_ring(&mut self, index: usize, serial: u64) {
-        let vacant = self.vacant_reader();
-        let is_ours =
-            |reader: &&mut Reader| reader.open.as_ref().is_some_and(|r| r.source.serial == serial);
-        let closed =
-            self.readers.get_mut(index).filter(is_ours).map(|reader| mem::replace(reader, vacant));
-        let Some(Reader { mut at, open: Some(ring), .. }) = closed else { return };
-        self.open_rings -= 1;
+        let Some(Reader { at, open: Some(ring), .. }) = self.readers.close(index, serial) else {
+            return;
+        };
+        let mut at = ring.gaps.map_or(at, |(oldest, _)| oldest);
         for _ in 0..ring.source.books.ring.depth() {
             // SAFETY: `ring` is alive and has slots. `Tie::close` promised that the device is done.
             unsafe {
@@ -269,39 +215,6 @@ impl Cq {
     }
 }
 
-impl Reader {
-    /// # Safety
-    /// As `Position::take`, for a `PLAIN` request. `at` is a copy of this reader's position.
-    #[inline(always)]
-    unsafe fn take_plain(&mut self, at: Position) -> (u64, Held) {
-        // SAFETY: passed on from the caller.
-        let Entry { tag, held, path } = unsafe {
-            self.at.advance(at);
-            at.take()
-        };
-        // A plain request has none.
-        mem::forget(path);
-        (tag, held)
-    }
-
-    /// Whether the first completion names a request in this ring. If so it is marked, since it
-    /// stands for every unsignaled one before that.
-    #[cold]
-    #[inline]
-    fn settles(&self, fetched: &mut Fetched) -> bool {
-        let wr_id = fetched.peek_or_end().wr_id;
-        let ring = self.open.as_ref().filter(|_| wr_id >> 32 == self.at.id() >> 32);
-        // SAFETY: the position is of the reader's ring.
-        let named = ring
-            .and_then(|ring| ring.source.books.ring.find(wr_id))
-            .is_some_and(|at| unsafe { at.state() } != 0);
-        if named {
-            fetched.mark_settling();
-        }
-        named
-    }
-}
-
 impl Source {
     /// Empties a slot, if it has a request. `outcome` is its own completion, or else its status.
     ///
@@ -318,7 +231,7 @@ impl Source {
             report.flags &= !sys::IBV_WC_IP_CSUM_OK;
         }
         // SAFETY: the slot has a value; the rest is passed on from the caller.
-        let entry = unsafe { at.take() };
+        let entry = unsafe { at.take().unpack(state) };
         let real_error =
             report.status != sys::IBV_WC_SUCCESS && !Status::from_code(report.status).is_flush();
         if state == RequestKind::Signal as u8 && !real_error {
