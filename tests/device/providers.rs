@@ -46,6 +46,49 @@ fn a_completion_that_overtakes_settles_no_signaled_request() {
 }
 
 #[test]
+fn unsignaled_requests_are_settled_around_a_late_completion() {
+    let mut rig = Rig::new();
+    let (mut a, _b) = rig.pair_with::<Rc>(QpConfig::default().send_depth(6), QpConfig::default());
+    let region = rig.exposed(8);
+    for _lap in 0..3 {
+        let writes = [0, 1, 2, 3, 4].map(|_| Request::write(rig.buffer(b"x"), region.remote()));
+        let mut batch = a.send_batch();
+        for (tag, write) in (0..).zip(writes) {
+            batch.push(tag, if tag == 1 { write.signaled() } else { write }).unwrap();
+        }
+        batch.submit().unwrap();
+        let wcs = intercept(&mut rig, 2);
+        assert_eq!(deliver(&mut rig, vec![wcs[1]]), [0, 2, 3, 4].map(|tag| (tag, None)));
+        assert_eq!(deliver(&mut rig, vec![wcs[1], wcs[0], wcs[0]]), [(1, None)]);
+        assert_eq!(a.pending_sends(), 0);
+    }
+}
+
+#[test]
+fn a_completion_that_names_no_request_settles_none() {
+    let mut rig = Rig::new();
+    let ((mut a, _b), region) = (rig.pair(), rig.exposed(8));
+    a.post(0, Request::write((), region.remote()).unsignaled()).unwrap();
+    a.post_write(1, (), region.remote()).unwrap();
+    let real = intercept(&mut rig, 1)[0];
+    let one_bit_off = (0..64).map(|bit| real.wr_id ^ 1 << bit);
+    for wr_id in one_bit_off.chain([0, real.wr_id + 48, u64::MAX]) {
+        assert_eq!(deliver(&mut rig, vec![ibv_wc { wr_id, ..real }]), [], "{wr_id:#x}");
+    }
+    assert_eq!(deliver(&mut rig, vec![real]), [(0, None), (1, None)]);
+}
+
+#[test]
+fn a_reported_length_cannot_stretch_a_buffer() {
+    let mut rig = Rig::new();
+    let (mut a, mut b) = rig.pair();
+    let _liar = interpose::on_poll(|fetched| fetched.iter_mut().for_each(|wc| wc.byte_len = 9));
+    b.post_recv(1, rig.pd.alloc(8).unwrap()).unwrap();
+    a.post_send(2, b"x").unwrap();
+    assert_eq!(bytes(&rig.succeed::<2>()[0]).len(), 8);
+}
+
+#[test]
 fn an_overtaken_receive_stays_with_the_device() {
     let mut rig = Rig::new();
     let sender = Rig::new();

@@ -8,8 +8,8 @@ use qpair::*;
 
 use crate::support::*;
 
-fn raw_loopback(rig: &Rig) -> Qp<Rts, Rc, Raw> {
-    let qp = rig.pd.create_raw_qp::<Rc>(&rig.cq, QpConfig::default()).unwrap().into_init().unwrap();
+fn raw_loopback(pd: &Pd, cq: impl AsRef<CqHandle>) -> Qp<Rts, Rc, Raw> {
+    let qp = pd.create_raw_qp::<Rc>(&cq, QpConfig::default()).unwrap().into_init().unwrap();
     let itself = qp.endpoint();
     ready(qp, &itself)
 }
@@ -37,7 +37,7 @@ fn poll_raw(cq: &mut Cq, count: usize) -> Vec<ibv_wc> {
 #[test]
 fn raw_requests_and_completions_pass_as_they_are() {
     let mut rig = Rig::new();
-    let (mut qp, region) = (raw_loopback(&rig), rig.exposed(16));
+    let (mut qp, region) = (raw_loopback(&rig.pd, &rig.cq), rig.exposed(16));
     region.write(0, b"raw").unwrap();
     let [mut from, mut to] =
         [0..3, 8..16].map(|range| region.slice(range).unwrap().to_sge().unwrap());
@@ -55,39 +55,77 @@ fn raw_requests_and_completions_pass_as_they_are() {
     assert_eq!(region.to_vec()[8..11], *b"raw");
 }
 
+/// The `wr_id` of the last request that `post` makes.
+fn spy_on_id(post: impl FnOnce()) -> u64 {
+    let id = Shared::new(Cell::new(0));
+    let (of_send, of_receive) = (id.clone(), id.clone());
+    let _spy = interpose::on_post_send(move |list| {
+        of_send.set(list[0].wr_id);
+        interpose::Posting::Take
+    })
+    .and(interpose::on_post_recv(move |list| {
+        of_receive.set(list[0].wr_id);
+        interpose::Posting::Take
+    }));
+    post();
+    id.get()
+}
+
 #[test]
 fn a_raw_wr_id_cannot_pass_for_a_managed_request() {
     let mut rig = Rig::new();
-    let ((mut a, mut b), mut raw) = (rig.pair(), raw_loopback(&rig));
-    let id = Shared::new(Cell::new(0));
-    let seen = id.clone();
-    let spy = interpose::on_post_recv(move |list| {
-        seen.set(list[0].wr_id);
-        interpose::Posting::Take
-    });
-    b.post_recv(1, rig.pd.alloc(8).unwrap()).unwrap();
-    drop(spy);
+    let ((mut a, mut b), mut raw) = (rig.pair(), raw_loopback(&rig.pd, &rig.cq));
+    let id = spy_on_id(|| b.post_recv(1, rig.pd.alloc(8).unwrap()).unwrap());
 
-    post_empty_write(&mut raw, id.get());
+    post_empty_write(&mut raw, id);
     let forged = rig.next();
-    assert_eq!(
-        (forged.kind(), forged.tag(), b.pending_receives()),
-        (RequestKind::Raw, id.get(), 1)
-    );
+    assert_eq!((forged.kind(), forged.tag(), b.pending_receives()), (RequestKind::Raw, id, 1));
 
     // Polling for raw completions keeps the others for `poll`.
     a.post_send(2, b"real").unwrap();
     std::thread::sleep(BRIEFLY);
-    post_empty_write(&mut raw, id.get());
+    post_empty_write(&mut raw, id);
     assert_eq!(poll_raw(&mut rig.cq, 1)[0].qp_num, raw.qp_num());
     assert_eq!(bytes(&rig.succeed::<2>()[0]), b"real");
+}
+
+#[test]
+fn a_raw_wr_id_cannot_finish_or_settle_a_send() {
+    let mut rig = Rig::new();
+    let ((mut a, _deaf), mut raw) = (rig.pair(), raw_loopback(&rig.pd, &rig.cq));
+    let oldest = spy_on_id(|| a.post(1, Request::send(()).unsignaled()).unwrap());
+    let next = spy_on_id(|| a.post_send(2, rig.buffer(b"x")).unwrap());
+    for id in [next, oldest] {
+        post_empty_write(&mut raw, id);
+        let [forged] = rig.succeed();
+        assert_eq!((forged.kind(), forged.tag(), a.pending_sends()), (RequestKind::Raw, id, 2));
+    }
+}
+
+#[test]
+fn the_first_raw_queue_pair_of_a_cq_may_come_during_a_poll() {
+    let mut rig = Rig::new();
+    let (mut a, _deaf) = rig.pair();
+    let id = spy_on_id(|| a.post_send(1, rig.buffer(b"x")).unwrap());
+    rig.assert_quiet();
+
+    let (pd, cq, mut made) = (rig.pd.clone(), rig.cq.handle(), None);
+    let _race = interpose::on_call(move |name| {
+        if name == "ibv_poll_cq" && made.is_none() {
+            post_empty_write(made.insert(raw_loopback(&pd, &cq)), id);
+            std::thread::sleep(4 * BRIEFLY);
+        }
+        None
+    });
+    let [forged] = rig.succeed();
+    assert_eq!((forged.kind(), forged.tag(), a.pending_sends()), (RequestKind::Raw, id, 1));
 }
 
 #[test]
 fn a_raw_completion_is_found_behind_many_others() {
     let mut rig = Rig::new();
     let (mut a, _b) = rig.pair_with::<Rc>(QpConfig::default().send_depth(100), QpConfig::default());
-    let (mut raw, region) = (raw_loopback(&rig), rig.exposed(8));
+    let (mut raw, region) = (raw_loopback(&rig.pd, &rig.cq), rig.exposed(8));
     (0..100).for_each(|tag| a.post_write(tag, (), region.remote()).unwrap());
     std::thread::sleep(4 * BRIEFLY);
     post_empty_write(&mut raw, 7);
