@@ -1,6 +1,6 @@
 //! Deadlines, and sleeping on descriptors until one.
 
-use std::os::fd::BorrowedFd;
+use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
@@ -37,18 +37,18 @@ impl Deadline {
         Error::new(ErrorKind::TimedOut, format!("{what} within {:?}", self.timeout))
     }
 
-    /// Calls `poll` whenever `fd` is readable, until it has something or the time is up.
-    pub fn wait_on<T>(
+    /// Calls `poll` whenever `source` is readable, until it has something or the time is up.
+    pub fn wait_on<S: AsFd, T>(
         &self,
-        fd: BorrowedFd<'_>,
-        mut poll: impl FnMut() -> Result<Option<T>>,
+        mut source: S,
+        mut poll: impl FnMut(&mut S) -> Result<Option<T>>,
     ) -> Result<Option<T>> {
         loop {
-            let found = poll()?;
+            let found = poll(&mut source)?;
             if found.is_some() || self.passed() {
                 return Ok(found);
             }
-            sleep_on([fd], self.remaining())?;
+            sleep_on([source.as_fd()], self.remaining())?;
         }
     }
 }

@@ -6,7 +6,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Duration;
 
 use crate::sys::{self, cm::Id};
-use crate::wait::{Deadline, sleep_on};
+use crate::wait::Deadline;
 use crate::{AnyQp, Errored, Mode, Qp, Rc, Result, TransitionError};
 
 /// rdma_cm's side of a connection; the queue pair is a value of its own. The [module](super) has
@@ -94,17 +94,9 @@ impl Connection {
     /// [`TimedOut`](crate::ErrorKind::TimedOut) if it is not.
     pub fn wait_closed(&mut self, timeout: Duration) -> Result<Closed> {
         let deadline = Deadline::after(timeout);
-        loop {
-            if let Some(closed) = self.poll()? {
-                return Ok(closed);
-            }
-            if deadline.passed() {
-                return Err(
-                    deadline.missed(format_args!("{} did not disconnect", self.peer_addr()))
-                );
-            }
-            sleep_on([self.id.fd()], deadline.remaining())?;
-        }
+        let closed = deadline.wait_on(&mut *self, |connection| connection.poll())?;
+        closed
+            .ok_or_else(|| deadline.missed(format_args!("{} did not disconnect", self.peer_addr())))
     }
 
     /// Awaits the end of the connection. It can be cancelled and called again.

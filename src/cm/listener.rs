@@ -9,7 +9,7 @@ use std::time::Duration;
 use super::failure::{cannot_bind, device_removed};
 use super::identifier::{self, Service, check_private_data};
 use crate::sys::{self, cm::Id};
-use crate::wait::{Deadline, sleep_on};
+use crate::wait::Deadline;
 use crate::{Device, Error, Rc, Result, TransportKind};
 
 /// The kernel cuts this to its own limit.
@@ -85,17 +85,10 @@ impl<T: Service> Listener<T> {
     /// [`TimedOut`](crate::ErrorKind::TimedOut) if none came.
     pub fn wait(&mut self, timeout: Duration) -> Result<Incoming<T>> {
         let deadline = Deadline::after(timeout);
-        loop {
-            if let Some(incoming) = self.poll()? {
-                return Ok(incoming);
-            }
-            if deadline.passed() {
-                return Err(
-                    deadline.missed(format_args!("nobody connected to {}", self.local_addr()))
-                );
-            }
-            sleep_on([self.id.fd()], deadline.remaining())?;
-        }
+        let incoming = deadline.wait_on(&mut *self, |listener| listener.poll())?;
+        incoming.ok_or_else(|| {
+            deadline.missed(format_args!("nobody connected to {}", self.local_addr()))
+        })
     }
 
     /// Awaits the next request. Cancelling loses none.

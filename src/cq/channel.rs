@@ -139,7 +139,7 @@ impl CompletionChannel {
     /// [`TimedOut`](crate::ErrorKind::TimedOut) if none does.
     pub fn wait(&self, timeout: Duration) -> Result<CqId> {
         let deadline = Deadline::after(timeout);
-        let ready = deadline.wait_on(self.as_fd(), || self.poll())?;
+        let ready = deadline.wait_on(self, |channel| channel.poll())?;
         ready.ok_or_else(|| deadline.missed("no armed CQ of the channel had a completion"))
     }
 

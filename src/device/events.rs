@@ -125,7 +125,7 @@ impl Events {
     /// [`TimedOut`](crate::ErrorKind::TimedOut) if none came.
     pub fn wait(&mut self, timeout: Duration) -> Result<Event> {
         let deadline = Deadline::after(timeout);
-        let event = deadline.wait_on(self.as_fd(), || self.take())?;
+        let event = deadline.wait_on(&*self, |events| events.take())?;
         event.ok_or_else(|| deadline.missed(format_args!("{} had no event", self.device.name())))
     }
 

@@ -2,12 +2,13 @@
 
 mod perf;
 mod pingpong;
-pub mod process;
+
 #[cfg(feature = "cm")]
 mod rping;
 
-use process::{Process, command};
+use std::process::Command;
 
+use crate::process::Process;
 use crate::support::*;
 
 fn confirmed_steps(output: &str) -> Vec<&str> {
@@ -34,9 +35,9 @@ fn lifecycle_confirms_every_step_with_traffic() {
 
 #[test]
 fn lifecycle_stops_at_a_step_that_the_driver_ignores() {
-    let mut lifecycle = command(example("lifecycle"), "");
+    let mut lifecycle = Command::new(example("lifecycle"));
     lifecycle.env("LD_PRELOAD", preload()).env("QPAIR_IMITATE", "silent-sqd");
-    let output = Process::spawn(&mut lifecycle).fails();
-    assert_eq!(confirmed_steps(&output.stdout), ["RESET→INIT", "INIT→RTR", "RTR→RTS"]);
-    assert_mentions(&output.stderr, &["RTS→SQD", "reported success", "still in RTS"]);
+    let mut lifecycle = Process::spawn(&mut lifecycle, b"");
+    lifecycle.fails(&["RTS→SQD", "reported success", "still in RTS"]);
+    assert_eq!(confirmed_steps(&lifecycle.log()), ["RESET→INIT", "INIT→RTR", "RTR→RTS"]);
 }

@@ -2,6 +2,11 @@
 
 #[path = "../common/heap.rs"]
 mod heap;
+mod listening;
+#[path = "../common/process.rs"]
+mod process;
+#[path = "../common/scratch.rs"]
+mod scratch;
 mod support;
 #[path = "../common/table.rs"]
 mod table;

@@ -46,6 +46,16 @@ impl Rig {
         connect(self.init(a), self.init(b))
     }
 
+    /// Two RC queue pairs, connected through `listener`: the client's, and then the server's.
+    #[cfg(feature = "cm")]
+    pub fn pair_through(&self, listener: &mut cm::Listener) -> [(Qp<Rts>, cm::Connection); 2] {
+        let qp = || self.init(QpConfig::default());
+        let route = cm::Route::<Rc>::resolve(listener.local_addr(), PATIENCE).unwrap();
+        let connecting = route.wait().unwrap().connect(qp(), b"", PATIENCE).unwrap();
+        let accepting = listener.wait(PATIENCE).unwrap().accept(qp(), b"", PATIENCE).unwrap();
+        [connecting.wait().unwrap(), accepting.wait().unwrap()]
+    }
+
     pub fn datagram(&self, config: QpConfig) -> Qp<Rts, Ud> {
         self.init::<Ud>(config).into_rtr().unwrap().into_rts().unwrap()
     }
@@ -132,6 +142,12 @@ pub fn assert_mentions(text: &impl Display, parts: &[&str]) {
 /// The address of the default device.
 pub fn local_ip() -> IpAddr {
     Device::open_default().unwrap().source_gid().unwrap().gid.to_ip()
+}
+
+/// The flags that give one of rdma-core's pingpongs the library's default address.
+pub fn default_address_flags() -> String {
+    let device = Device::open_default().unwrap();
+    format!("-d {} -i {} -g {}", device.name(), device.port(), device.source_gid().unwrap().index)
 }
 
 /// A built example.

@@ -118,15 +118,7 @@ fn rdma_cm_connects_over_ipv6() {
     let mut rig = Rig::new();
     let mut listener =
         cm::Listener::<Rc>::bind((IPV6.parse::<IpAddr>().unwrap(), 0).into()).unwrap();
-    let route = cm::Route::<Rc>::resolve(listener.local_addr(), PATIENCE).unwrap().wait().unwrap();
-    let connecting = route.connect(rig.init(QpConfig::default()), b"", PATIENCE).unwrap();
-    let accepting = listener
-        .wait(PATIENCE)
-        .unwrap()
-        .accept(rig.init(QpConfig::default()), b"", PATIENCE)
-        .unwrap();
-    let ((mut a, connection), (mut b, _kept)) =
-        (connecting.wait().unwrap(), accepting.wait().unwrap());
+    let [(mut a, connection), (mut b, _kept)] = rig.pair_through(&mut listener);
     assert_eq!(
         (connection.peer_addr().ip().to_string(), a.endpoint().gid().to_string()),
         (IPV6.into(), IPV6.into())

@@ -216,16 +216,7 @@ fn cycles_of_connect_traffic_and_teardown_keep_memory_flat() {
     let mut rig = Rig::new();
     let mut listener = cm::Listener::<Rc>::bind((local_ip(), 0).into()).unwrap();
     let mut cycle = || {
-        let route =
-            cm::Route::<Rc>::resolve(listener.local_addr(), PATIENCE).unwrap().wait().unwrap();
-        let connecting = route.connect(rig.init(QpConfig::default()), b"", PATIENCE).unwrap();
-        let accepting = listener
-            .wait(PATIENCE)
-            .unwrap()
-            .accept(rig.init(QpConfig::default()), b"", PATIENCE)
-            .unwrap();
-        let ((mut a, at_a), (mut b, _at_b)) =
-            (connecting.wait().unwrap(), accepting.wait().unwrap());
+        let [(mut a, at_a), (mut b, _at_b)] = rig.pair_through(&mut listener);
         rig.assert_delivers(&mut a, &mut b);
         b.post_recv(3, rig.buffer(b"left over")).unwrap();
         drop((at_a.disconnect(a).unwrap(), b));

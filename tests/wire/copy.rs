@@ -5,7 +5,8 @@ use std::net::SocketAddr;
 use std::process::Command;
 use std::time::Instant;
 
-use crate::process::{Process, assert_resumed_on_one_qp, connections};
+use crate::copy_log::{assert_resumed_on_one_qp, connections};
+use crate::process::Process;
 use crate::scratch::{Scratch, noise};
 use crate::stage::{SERVER_IP, Side, Stage};
 use crate::support::{assert_mentions, example, preload};

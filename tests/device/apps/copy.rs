@@ -6,9 +6,10 @@ use std::net::{TcpListener, TcpStream};
 
 use xxhash_rust::xxh3::xxh3_128;
 
-use super::process::{Process, assert_resumed_on_one_qp, eventually};
+use super::copy_log::assert_resumed_on_one_qp;
 use super::relay::{CHECKSUM, Relay, Relayed, TAKEN};
-use super::scratch::{Scratch, noise};
+use crate::process::{Process, eventually};
+use crate::scratch::{Scratch, noise};
 use crate::support::assert_mentions;
 
 /// What `copy` holds at once.

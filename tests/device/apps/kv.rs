@@ -5,8 +5,8 @@ use std::net::SocketAddr;
 use qpair::{ErrorKind, QpConfig, Rc, cm};
 
 use super::kv_server::KvServer;
-use super::process::Process;
-use super::scratch::noise;
+use crate::process::Process;
+use crate::scratch::noise;
 use crate::support::{PATIENCE, Rig, assert_mentions, local_ip};
 
 const ENDLESS: &str = "--rounds 1000000000";

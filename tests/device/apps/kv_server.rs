@@ -4,7 +4,7 @@
 use std::fs;
 use std::net::SocketAddr;
 
-use super::process::{Process, eventually};
+use crate::process::{Process, eventually};
 
 pub struct KvServer {
     pub process: Process,

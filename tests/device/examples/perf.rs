@@ -1,6 +1,6 @@
 //! `perf`. Emulated time says nothing, so only the figures' consistency is checked.
 
-use super::process::Process;
+use crate::process::Process;
 use crate::support::*;
 
 fn start(port: u16, server: &str, client: &str) -> (Process, Process) {
@@ -11,7 +11,7 @@ fn start(port: u16, server: &str, client: &str) -> (Process, Process) {
 
 /// The client's figures.
 fn measure<const N: usize>(port: u16, test: &str, mentions: &[&str]) -> [f64; N] {
-    let (server, client) = start(port, test, test);
+    let (mut server, mut client) = start(port, test, test);
     let output = client.succeeds();
     server.succeeds();
     assert_mentions(&output, mentions);
@@ -57,7 +57,7 @@ fn read() {
 #[test]
 fn sides_that_disagree_both_say_so() {
     let (server, client) = start(20207, "read lat", "write bw");
-    for side in [server, client] {
-        assert_mentions(&side.fails().stderr, &["read lat", "write bw"]);
+    for mut side in [server, client] {
+        side.fails(&["read lat", "write bw"]);
     }
 }

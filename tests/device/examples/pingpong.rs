@@ -3,7 +3,7 @@
 use std::io::Write;
 use std::net::TcpStream;
 
-use super::process::{Process, default_address_flags};
+use crate::process::Process;
 use crate::support::*;
 
 /// Ours has no `-g`, so the library's default must be the GID that theirs is given.
@@ -20,8 +20,8 @@ type Side = fn(&str, &str) -> Process;
 /// Both sides sleep on their CQs: two that spin would starve the other tests.
 fn pair(name: &str, server: Side, client: Side, port: u16, size: usize, more: &str) {
     let flags = format!("-p {port} -s {size} -n 50 -c -e {more}");
-    let server = server(name, &flags).listening_on_tcp(port);
-    let client = client(name, &format!("{flags} {}", local_ip()));
+    let mut server = server(name, &flags).listening_on_tcp(port);
+    let mut client = client(name, &format!("{flags} {}", local_ip()));
     for output in [client.succeeds(), server.succeeds()] {
         assert_mentions(&output, &[&format!("{} bytes in", size * 100), "50 iters in"]);
         // Theirs says so, and succeeds all the same.
@@ -52,8 +52,8 @@ fn ud_server_for_rdma_core() {
 #[test]
 fn rc_with_itself_polling_on_a_chosen_address() {
     let flags = format!("{} -p 20004 -n 5 -c", default_address_flags());
-    let server = ours("rc_pingpong", &flags).listening_on_tcp(20004);
-    let client = ours("rc_pingpong", &format!("{flags} {}", local_ip()));
+    let mut server = ours("rc_pingpong", &flags).listening_on_tcp(20004);
+    let mut client = ours("rc_pingpong", &format!("{flags} {}", local_ip()));
     for output in [client.succeeds(), server.succeeds()] {
         assert_mentions(&output, &["40960 bytes in", &local_ip().to_string()]);
     }
@@ -61,18 +61,18 @@ fn rc_with_itself_polling_on_a_chosen_address() {
 
 #[test]
 fn the_check_notices_a_wrong_message() {
-    let server = ours("rc_pingpong", "-p 20005 -c -e").listening_on_tcp(20005);
+    let mut server = ours("rc_pingpong", "-p 20005 -c -e").listening_on_tcp(20005);
     // Without -c it leaves out the marks.
     let _client = theirs("rc_pingpong", &format!("-p 20005 -e {}", local_ip()));
-    assert_mentions(&server.fails().stderr, &["invalid data in message 1"]);
+    server.fails(&["invalid data in message 1"]);
 }
 
 #[test]
 fn a_foreign_client_is_an_error() {
-    let server = ours("ud_pingpong", "-p 20006").listening_on_tcp(20006);
+    let mut server = ours("ud_pingpong", "-p 20006").listening_on_tcp(20006);
     let mut stream = TcpStream::connect_timeout(&(local_ip(), 20006).into(), PATIENCE).unwrap();
     stream.write_all(&[b'?'; 52]).unwrap();
-    assert_mentions(&server.fails().stderr, &["no pingpong", "???"]);
+    server.fails(&["no pingpong", "???"]);
 }
 
 #[test]
@@ -84,6 +84,6 @@ fn bad_flags_are_explained() {
         ("rc_pingpong", &nobody, "cannot connect"),
         ("ud_pingpong", "-s 4097", "MTU"),
     ] {
-        assert_mentions(&ours(name, flags).fails().stderr, &[explanation]);
+        ours(name, flags).fails(&[explanation]);
     }
 }

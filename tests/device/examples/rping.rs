@@ -2,13 +2,13 @@
 
 use std::path::Path;
 
-use super::process::Process;
+use crate::process::Process;
 use crate::support::*;
 
 /// The outputs of the server and the client, after 20 validated pings of several packets each.
 fn pair(server: &Path, client: &Path, port: u16) -> (String, String) {
     let flags = format!("-a {} -p {port} -C 20 -S 5000 -V -v", local_ip());
-    let server = Process::start(server, &format!("-s {flags}")).listening_on_cm();
+    let mut server = Process::start(server, &format!("-s {flags}")).listening_on_cm();
     let client = Process::start(client, &format!("-c {flags}")).succeeds();
     let server = server.succeeds();
     for output in [&server, &client] {
@@ -31,6 +31,6 @@ fn server_for_rdma_core() {
 
 #[test]
 fn nobody_listening_is_an_error() {
-    let client = Process::start(example("rping"), &format!("-c -a {} -p 20102", local_ip()));
-    assert_mentions(&client.fails().stderr, &["20102", "listen"]);
+    let mut client = Process::start(example("rping"), &format!("-c -a {} -p 20102", local_ip()));
+    client.fails(&["20102", "listen"]);
 }

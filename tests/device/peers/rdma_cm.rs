@@ -3,7 +3,7 @@
 use qpair::cm::{Closed, Listener, Route};
 use qpair::*;
 
-use crate::examples::process::Process;
+use crate::process::Process;
 use crate::support::*;
 
 const RECEIVE: u64 = 1;
@@ -19,7 +19,7 @@ fn expecting(rig: &Rig) -> Qp<Init> {
 #[test]
 fn client_of_rdma_server() {
     let ip = local_ip();
-    let server = Process::start("rdma_server", &format!("-s {ip} -p 20500")).listening_on_cm();
+    let mut server = Process::start("rdma_server", &format!("-s {ip} -p 20500")).listening_on_cm();
     let route = Route::<Rc>::resolve((ip, 20500).into(), PATIENCE).unwrap().wait().unwrap();
     let mut rig = Rig::on(route.open_device().unwrap(), 64);
     let connecting = route.connect(expecting(&rig), b"", PATIENCE).unwrap();
@@ -39,7 +39,7 @@ fn client_of_rdma_server() {
 fn server_for_rdma_client() {
     let ip = local_ip();
     let mut listener = Listener::<Rc>::bind((ip, 20501).into()).unwrap();
-    let client = Process::start("rdma_client", &format!("-s {ip} -p 20501"));
+    let mut client = Process::start("rdma_client", &format!("-s {ip} -p 20501"));
     let incoming = listener.wait(PATIENCE).unwrap();
     let mut rig = Rig::on(incoming.open_device().unwrap(), 64);
     let accepting = incoming.accept(expecting(&rig), b"", PATIENCE).unwrap();

@@ -5,7 +5,7 @@ use std::net::{TcpListener, TcpStream};
 
 use qpair::*;
 
-use crate::examples::process::{Process, default_address_flags, eventually};
+use crate::process::{Process, eventually};
 use crate::support::*;
 
 const QPS: usize = 4;
@@ -41,12 +41,7 @@ fn as_its_server() {
     listener.set_nonblocking(true).unwrap();
     let tool = tool(&format!("-p 20511 {}", local_ip()));
     let (mut side, qps) = Side::new();
-    let mut accepted = None;
-    eventually(|| {
-        accepted = listener.accept().ok();
-        accepted.is_some()
-    });
-    let (mut stream, _) = accepted.expect("the tool did not connect");
+    let (mut stream, _) = eventually(|| listener.accept().map_err(|error| error.to_string()));
     let ours = addresses(&qps);
     let mut qps = connect_all(qps, &mut stream);
     stream.write_all(&ours).unwrap();
@@ -65,7 +60,7 @@ fn tool(flags: &str) -> Process {
 }
 
 #[track_caller]
-fn assert_finishes(tool: Process) {
+fn assert_finishes(mut tool: Process) {
     let output = tool.succeeds();
     assert_mentions(&output, &[&format!("{MESSAGES} iters in")]);
     assert!(!output.contains("invalid data"), "{output}");

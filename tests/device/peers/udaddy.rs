@@ -6,7 +6,7 @@ use std::net::SocketAddr;
 use qpair::cm::{Listener, Route};
 use qpair::*;
 
-use crate::examples::process::Process;
+use crate::process::Process;
 use crate::support::*;
 
 /// It has no flag for another.
@@ -24,7 +24,7 @@ fn as_its_client_and_as_its_server() {
 }
 
 fn as_client(address: SocketAddr) {
-    let server = udaddy("-b", address).listening_on_cm();
+    let mut server = udaddy("-b", address).listening_on_cm();
     let route = Route::<Ud>::resolve(address, PATIENCE).unwrap().wait().unwrap();
     let mut rig = Rig::on(route.open_device().unwrap(), 64);
     let mut qp = expecting(&rig);
@@ -43,7 +43,7 @@ fn as_client(address: SocketAddr) {
 
 fn as_server(address: SocketAddr) {
     let mut listener = Listener::<Ud>::bind(address).unwrap();
-    let client = udaddy("-s", address);
+    let mut client = udaddy("-s", address);
     let incoming = listener.wait(PATIENCE).unwrap();
     let mut rig = Rig::on(incoming.open_device().unwrap(), 64);
     let mut qp = expecting(&rig);

@@ -1,6 +1,6 @@
 //! Walks one queue pair through the states. Every trial has a rig of its own.
 
-use qpair::{AnyQp, Attrs, Cq, Device, Error, ErrorKind, Init, Pd, Qp, QpConfig, QpState, Reset};
+use qpair::{AnyQp, Attrs, Cq, Device, Error, Init, Pd, Qp, QpConfig, QpState, Reset};
 use qpair::{Rts, TransitionError, Verdict};
 
 use super::report::Outcome;
@@ -120,14 +120,7 @@ fn judge_change<T: Wire>(
     stayed: bool,
     findings: Vec<qpair::Finding>,
 ) -> Tried {
-    if let Err(error) = changed {
-        let outcome: Outcome = match error.os_error() {
-            _ if !stayed || error.kind() == ErrorKind::Unconfirmed => Outcome::WrongState,
-            Some(_) => Outcome::RefusedByDriver,
-            None => Outcome::RefusedByQpair,
-        };
-        return Err(Stop::blame(outcome, &error));
-    }
+    changed.map_err(|error| Stop::of_refusal(&error, stayed))?;
     match findings.iter().find(|it| it.attribute == T::CHANGED && it.verdict == Verdict::Differs) {
         Some(finding) => Err(Stop::new(Outcome::SilentlyIgnored, finding)),
         None => Ok(()),

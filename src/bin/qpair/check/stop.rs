@@ -40,15 +40,20 @@ impl Stop {
     }
 
     pub fn of_step<T: Transport>(from: QpState, failed: &TransitionError<T>) -> Self {
-        let outcome: Outcome = match failed.cause() {
-            Cause::LibraryRefused => Outcome::RefusedByQpair,
-            Cause::DriverRefused if failed.state() == from => Outcome::RefusedByDriver,
+        Self::of_refusal(failed.error(), failed.state() == from)
+    }
+
+    /// Of a failed step or change, after which the state is what it was if it `stayed`.
+    pub fn of_refusal(error: &Error, stayed: bool) -> Self {
+        let outcome: Outcome = match error.transition_cause() {
+            Some(Cause::LibraryRefused) => Outcome::RefusedByQpair,
+            Some(Cause::DriverRefused) if stayed => Outcome::RefusedByDriver,
             // A refusal must leave the queue pair as it was.
-            Cause::DriverRefused | Cause::WrongState => Outcome::WrongState,
-            Cause::SilentlyIgnored => Outcome::SilentlyIgnored,
+            Some(Cause::DriverRefused | Cause::WrongState) => Outcome::WrongState,
+            Some(Cause::SilentlyIgnored) => Outcome::SilentlyIgnored,
             _ => Outcome::Failed,
         };
-        Self::blame(outcome, failed.error())
+        Self::blame(outcome, error)
     }
 
     pub fn grade(&self) -> Grade {

@@ -1,6 +1,5 @@
 //! The library's descriptions in the frozen form of the JSON output.
 
-use std::net::IpAddr;
 use std::{fmt, fs};
 
 use qpair::{Device, DeviceInfo, GidEntry, GidType, PKey, PortInfo};
@@ -134,11 +133,8 @@ pub fn why_chosen(source: &GidEntry) -> String {
     if source.gid_type == GidType::InfiniBand {
         return "the port is active, and on InfiniBand its LID and first GID will do".into();
     }
-    let (family, link_local): (&str, bool) = match source.gid.to_ip() {
-        IpAddr::V4(ip) => ("IPv4", ip.is_link_local()),
-        IpAddr::V6(ip) => ("IPv6", ip.is_unicast_link_local()),
-    };
-    let scope: &str = if link_local { "link-local" } else { "routable" };
+    let family: &str = if source.gid.to_ip().is_ipv4() { "IPv4" } else { "IPv6" };
+    let scope: &str = if source.gid.is_link_local() { "link-local" } else { "routable" };
     format!(
         "it is {}, {scope} and {family}, on an active port. RoCE v2 goes before v1, routable \
          before link-local, IPv4 before IPv6, and then the first",

@@ -1,12 +1,13 @@
 //! Child processes with a deadline, which die with their test.
 #![allow(dead_code, reason = "each test program uses a part")]
 
+use std::ffi::OsStr;
 use std::fs::{self, File};
 use std::process::{Child, Command, ExitStatus};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use super::scratch::Scratch;
+use crate::scratch::Scratch;
 use crate::support::{assert_mentions, example};
 
 /// For any one wait. Only a failing test lasts that long.
@@ -38,6 +39,11 @@ pub struct Process {
 }
 
 impl Process {
+    /// `arguments` are split at blanks.
+    pub fn start(program: impl AsRef<OsStr>, arguments: &str) -> Self {
+        Self::spawn(Command::new(program).args(arguments.split_whitespace()), b"")
+    }
+
     /// `line` is an example's name and its arguments, split at blanks.
     pub fn example(line: &str) -> Self {
         Self::example_with_input(line, b"")
@@ -59,9 +65,9 @@ impl Process {
 
     pub fn spawn(command: &mut Command, input: &[u8]) -> Self {
         let files = Scratch::new();
-        let log = File::create(files.path("log")).unwrap();
+        let [out, err] = ["out", "err"].map(|name| File::create(files.path(name)).unwrap());
         command.stdin(File::open(files.file("input", input)).unwrap());
-        command.stdout(log.try_clone().unwrap()).stderr(log);
+        command.stdout(out).stderr(err);
         let child = command.spawn().unwrap_or_else(|error| panic!("{command:?}: {error}"));
         Self { child, command: format!("{command:?}"), files }
     }
@@ -70,13 +76,18 @@ impl Process {
         self.child.id()
     }
 
-    /// Both of its streams, so far.
+    /// Its standard output so far.
     pub fn output(&self) -> Vec<u8> {
-        fs::read(self.files.path("log")).unwrap()
+        fs::read(self.files.path("out")).unwrap()
     }
 
+    fn errors(&self) -> String {
+        String::from_utf8_lossy(&fs::read(self.files.path("err")).unwrap()).into()
+    }
+
+    /// Its standard output so far, and then its error output.
     pub fn log(&self) -> String {
-        String::from_utf8_lossy(&self.output()).into()
+        String::from_utf8_lossy(&self.output()).into_owned() + &self.errors()
     }
 
     /// Waits for `condition`, and fails at once if the process ends without it.
@@ -104,11 +115,11 @@ impl Process {
         self.log()
     }
 
-    /// It must exit with 1, so neither panic nor crash, and its last line must say why.
+    /// It must exit with 1, so neither panic nor crash, and its last error line must say why.
     #[track_caller]
     pub fn fails(&mut self, parts: &[&str]) -> String {
         assert_eq!(self.status().code(), Some(1), "the exit code of {}", self.command);
-        let reason = self.log().lines().last().unwrap_or_default().to_owned();
+        let reason = self.errors().lines().last().unwrap_or_default().to_owned();
         assert_mentions(&reason, parts);
         reason
     }
@@ -145,23 +156,4 @@ impl Drop for Process {
         let _ = self.child.kill();
         let _ = self.child.wait();
     }
-}
-
-/// The QP number and the offset of each connection in a log of `copy`.
-pub fn connections(log: &str) -> Vec<(u32, u64)> {
-    let parse = |line: &str| {
-        let (qp_num, rest) = line.split_once("ing on QP ")?.1.split_once(" at byte ")?;
-        Some((qp_num.parse().ok()?, rest.split_once(" of ")?.0.parse().ok()?))
-    };
-    log.lines().filter_map(parse).collect()
-}
-
-/// Gives the offset at which it last resumed.
-#[track_caller]
-pub fn assert_resumed_on_one_qp(log: &str) -> u64 {
-    let all = connections(log);
-    assert!(all.len() > 1 && all.iter().all(|(qp_num, _)| *qp_num == all[0].0), "{log}");
-    let offset = all[all.len() - 1].1;
-    assert!(offset > 0, "it began again: {log}");
-    offset
 }
