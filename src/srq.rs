@@ -95,7 +95,7 @@ impl Pd {
             })?;
         let limits = Limits { pd: self.id(), ..Limits::default() };
         // SAFETY: `shared` keeps the SRQ for as long as the queue, and the SRQ keeps the ring
-        // until it is destroyed. Modifying an SRQ is safe beside a post.
+        // until it is destroyed.
         let mut queue =
             unsafe { Queue::new(handle.post_recv(), attr.max_sge, limits, PostError::QueueFull) };
         queue.open(books.clone(), srq_ring_name(id));

@@ -189,9 +189,17 @@ impl Handshake {
         );
         to_rtr.pkey.get_or_insert(PKeyChoice::Index(init.pkey_index));
         self.qp.attempt(QpState::Rtr, |qp: &mut Core| {
+            let (mtu, most) =
+                (Mtu::from_code(rtr.path_mtu).unwrap_or(Mtu::B256), qp.configured.mtu);
+            if mtu > most {
+                return Err(Error::invalid(format!(
+"rdma_cm has agreed an MTU of {} with the peer, and `max_mtu` is {}. Leave that \
+                     unset, and lower the MTU of the client's interface",
+mtu.bytes(), most.bytes())).into());
+            }
             let link = Link {
                 route: Id::route_of(qp, rtr.ah_attr)?,
-                mtu: Mtu::from_code(rtr.path_mtu).unwrap_or(Mtu::B256),
+                mtu,
                 qp_num: rtr.dest_qp_num,
                 psn: Psn(rtr.rq_psn & 0xff_ffff),
                 initiator_depth: depths.1,

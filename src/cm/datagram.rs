@@ -209,9 +209,7 @@ impl Membership {
     /// Leaves the group, and tells if that failed.
     #[doc(alias = "rdma_leave_multicast")]
     pub fn leave(mut self) -> Result<()> {
-        self.id
-            .leave(self.group)
-            .map_err(|e| Error::os(format_args!("leave {}", self.group.ip()), e))
+        self.id.leave().map_err(|e| Error::os(format_args!("leave {}", self.group.ip()), e))
     }
 
     fn gid(&self) -> Gid {

@@ -22,6 +22,7 @@ pub struct Listener<T: Service = Rc> {
     #[cfg(feature = "tokio")]
     reactor: crate::reactor::Registration,
     id: Id,
+    device_is_gone: bool,
     transport: PhantomData<T>,
 }
 
@@ -45,6 +46,7 @@ impl<T: Service> Listener<T> {
             #[cfg(feature = "tokio")]
             reactor: Default::default(),
             id,
+            device_is_gone: false,
             transport: PhantomData,
         })
     }
@@ -62,21 +64,20 @@ impl<T: Service> Listener<T> {
     /// The next request, if there is one.
     ///
     /// # Errors
-    /// [`DeviceGone`](crate::ErrorKind::DeviceGone). After any other, such as a lack of file
-    /// descriptors, one request was turned away and the listener goes on.
+    /// [`DeviceGone`](crate::ErrorKind::DeviceGone), from then on. After any other, such as a lack
+    /// of file descriptors, one request was turned away and the listener goes on.
     #[doc(alias = "rdma_get_request")]
     pub fn poll(&mut self) -> Result<Option<Incoming<T>>> {
-        while let Some(event) = self.id.next_event()? {
-            if event.kind == sys::RDMA_CM_EVENT_DEVICE_REMOVAL {
-                return Err(device_removed());
-            }
+        while !self.device_is_gone {
+            let Some(event) = self.id.next_event()? else { return Ok(None) };
+            self.device_is_gone = event.kind == sys::RDMA_CM_EVENT_DEVICE_REMOVAL;
             if let Some(request) = event.request {
                 let id = request.map_err(|errno| Error::os("take a connection request", errno))?;
                 let (private_data, depths) = (event.private_data, event.depths);
                 return Ok(Some(Incoming { id, private_data, depths, transport: PhantomData }));
             }
         }
-        Ok(None)
+        Err(device_removed())
     }
 
     /// Sleeps until there is a request.

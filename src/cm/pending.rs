@@ -50,7 +50,8 @@ impl<R, E> Pending<R, E> {
         Self { id, exchange: Box::new(exchange), deadline }
     }
 
-    /// Goes as far as it can without blocking.
+    /// Goes as far as it can without blocking. But where the `ibacm` daemon runs, librdmacm asks it
+    /// for each route, and waits for the answer with no deadline.
     #[doc(alias("rdma_get_cm_event", "rdma_ack_cm_event"))]
     pub fn poll(mut self) -> Result<Progress<R, E>, E> {
         match self.advance() {

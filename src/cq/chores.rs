@@ -23,7 +23,7 @@ pub(super) enum Task {
         serial: u64,
         qp_num: u32,
         index: Option<usize>,
-        _holds: (Option<Reservation>, Option<Arc<Reservation>>),
+        _holds: (Reservation, Option<Arc<Reservation>>),
     },
     MarkDrained(Arc<Signals>),
     Bury(#[allow(dead_code, reason = "held to be dropped")] Box<dyn Send + Sync>),

@@ -138,6 +138,10 @@ impl Completion {
         Self { held: ManuallyDrop::new(held), tag, qp_num, state, report, sender: None }
     }
 
+    pub(super) fn of_raw(wc: &ibv_wc) -> Self {
+        Self::new(wc.wr_id, Held::None, RequestKind::Raw as u8, wc.qp_num, Report::of(wc))
+    }
+
     /// With all that the fast path leaves out.
     pub(super) fn settle(entry: Entry, state: u8, qp_num: u32, report: Report) -> Self {
         let mut done = Self::new(entry.tag, entry.held, state, qp_num, report);

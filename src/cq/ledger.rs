@@ -10,6 +10,8 @@ use crate::{Error, ErrorKind, Result, SrqId};
 /// rotated so that masking off the generation leaves the offset of the ring's reader.
 pub(super) const INDEX_SHIFT: u32 = 5;
 const GENERATION: u32 = 1 << 20;
+/// The first is 1, since 0 is what a wiped request would carry.
+const LAST_GENERATION: u32 = u32::MAX / GENERATION;
 /// No ring of a QP has this index. An SRQ's completions go to many CQs, and are found by QP number.
 const SRQ_INDEX: u32 = GENERATION - 1;
 
@@ -119,7 +121,7 @@ impl Ledger {
             Some(name) => name,
             None if accounts.indices_used < SRQ_INDEX => {
                 accounts.indices_used += 1;
-                // Not 0, which is what a wiped request would carry.
+
                 ring_name(accounts.indices_used - 1, 1)
             }
             None => {
@@ -159,7 +161,25 @@ impl RingName {
 impl Drop for RingName {
     fn drop(&mut self) {
         let generation = self.name.rotate_right(INDEX_SHIFT) / GENERATION;
-        let next = ring_name(self.index() as u32, generation + 1);
+        let next = ring_name(self.index() as u32, generation % LAST_GENERATION + 1);
         lock(&self.ledger.accounts).free_names.push_back(next);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::HashSet;
+
+    use super::*;
+
+    #[test]
+    fn an_index_has_every_generation_but_0_before_a_name_comes_back() {
+        let ledger = Ledger::new(1);
+        let names: Vec<(usize, u32)> = (0..=LAST_GENERATION)
+            .map(|_| ledger.name_ring().map(|ring| (ring.index(), ring.name)).unwrap())
+            .collect();
+        assert!(names.iter().all(|&(index, name)| index == 0 && name != 0));
+        assert_eq!(names.iter().collect::<HashSet<_>>().len(), 4095);
+        assert_eq!(names.first(), names.last());
     }
 }

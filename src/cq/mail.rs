@@ -143,8 +143,8 @@ impl Tie {
             Role::Srq { signals, .. } if signals.srq_drained.load(Relaxed) => (None, None, None),
             Role::Srq { share, .. } => (Some(0), None, Some(share)),
         };
-        let hold = stale.map(|entries| cq.ledger().hold(entries as u64, qp_num));
-        let idle = hold.is_none();
+        // Even without stale completions, the poller knows the number until it has done the chore.
+        let (hold, idle) = (cq.ledger().hold(stale.unwrap_or(0) as u64, qp_num), stale.is_none());
         let chore = Chore::when_empty(Task::Close { serial, qp_num, index, _holds: (hold, share) });
         if !idle {
             return cq.assign(chore);

@@ -102,6 +102,9 @@ pub struct Cq {
     /// Empty but for a moment inside `poll`.
     ready: Option<Completion>,
     chores: Vec<chores::Chore>,
+    /// Like `backlog`, for raw QPs.
+    raw_backlog: VecDeque<sys::ibv_wc>,
+    /// What `poll_raw` last lent out.
     raw: Vec<sys::ibv_wc>,
     spin: Duration,
     #[cfg(feature = "tokio")]
@@ -182,6 +185,7 @@ impl Cq {
             backlog: VecDeque::new(),
             ready: None,
             chores: Vec::new(),
+            raw_backlog: VecDeque::new(),
             raw: Vec::new(),
 
             spin: Duration::ZERO,

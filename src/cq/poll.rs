@@ -37,7 +37,7 @@ impl Cq {
     #[cold]
     #[inline(never)]
     fn poll_in_full(&mut self) -> Result<bool> {
-        if self.fetched.is_empty() && self.backlog.is_empty() {
+        if self.fetched.is_empty() && self.backlog_len() == 0 {
             return self.refill();
         }
         if self.start_settling() { Ok(true) } else { self.take_in_full() }
@@ -45,7 +45,9 @@ impl Cq {
 
     #[inline(never)]
     fn take_in_full(&mut self) -> Result<bool> {
-        self.ready = self.backlog.pop_front().or_else(|| self.take_fetched());
+        self.ready = (self.backlog.pop_front())
+            .or_else(|| self.raw_backlog.pop_front().as_ref().map(Completion::of_raw))
+            .or_else(|| self.take_fetched());
         if self.ready.is_some() { Ok(false) } else { self.refill() }
     }
 
@@ -91,15 +93,34 @@ impl Cq {
         })
     }
 
-    /// Moves what the CQ has now into the backlog, which frees the slots.
+    #[inline]
+    pub(super) fn backlog_len(&self) -> usize {
+        self.backlog.len() + self.raw_backlog.len()
+    }
+
+    /// Moves what the CQ has now into the backlogs, which frees the slots.
     pub(crate) fn absorb(&mut self) -> Result<()> {
-        let most = self.backlog.len() + self.capacity() as usize;
+        self.absorb_until(|_| false)
+    }
+
+    fn absorb_until(&mut self, enough: impl Fn(&Self) -> bool) -> Result<()> {
+        // Other threads may keep the CQ full.
+        let most = self.backlog_len() + self.capacity() as usize;
         loop {
-            while let Some(done) = self.take_fetched() {
-                self.backlog.push_back(done);
+            while let Some(wc) = self.fetched.peek() {
+                match self.owner(&wc) {
+                    Some(Owner::Raw) => {
+                        self.raw_backlog.push_back(wc);
+                        self.fetched.advance();
+                    }
+                    Some(owner) => {
+                        let done = self.take_owned(owner, &wc);
+                        self.backlog.extend(done);
+                    }
+                    None => self.fetched.advance(),
+                }
             }
-            // Other threads may keep the CQ full.
-            if self.backlog.len() > most || !self.refill()? {
+            if enough(self) || self.backlog_len() > most || !self.refill()? {
                 return Ok(());
             }
         }
@@ -113,7 +134,7 @@ impl Cq {
     #[inline]
     pub fn poll_raw(&mut self) -> Result<&[ibv_wc]> {
         let only_raw = self.readers.are_all_vacant() && !self.has_srq && self.chores.is_empty();
-        if only_raw && self.fetched.is_empty() {
+        if only_raw && self.fetched.is_empty() && self.raw_backlog.is_empty() {
             self.fetch_unscreened()?;
             if !self.handle.0.has_mail.load(Acquire) {
                 return Ok(self.fetched.take_all());
@@ -125,25 +146,10 @@ impl Cq {
 
     #[inline(never)]
     fn sort_out_raw(&mut self) -> Result<&[ibv_wc]> {
+        self.absorb_until(|cq| !cq.raw_backlog.is_empty())?;
         self.raw.clear();
-        loop {
-            while let Some(wc) = self.fetched.peek() {
-                match self.owner(&wc) {
-                    Some(Owner::Raw) => {
-                        self.raw.push(wc);
-                        self.fetched.advance();
-                    }
-                    Some(owner) => {
-                        let done = self.take_owned(owner, &wc);
-                        self.backlog.extend(done);
-                    }
-                    None => self.fetched.advance(),
-                }
-            }
-            if !self.raw.is_empty() || !self.refill()? {
-                return Ok(&self.raw);
-            }
-        }
+        self.raw.extend(self.raw_backlog.drain(..));
+        Ok(&self.raw)
     }
 }
 

@@ -74,7 +74,7 @@ impl Cq {
 
     /// For a wait that read the channel's event and left the results behind.
     pub(crate) fn announce_backlog(&self) {
-        if !self.backlog.is_empty() {
+        if self.backlog_len() > 0 {
             self.handle.0.waker.bell.ring();
         }
     }

@@ -129,9 +129,9 @@ impl<'q, W: WorkRequest> Staged<'q, W> {
     /// Ends the staging. What was staged must now go to `Queue::submit`.
     #[inline(always)]
     pub fn finish(self) -> (&'q mut Queue<W>, usize, Position) {
-        let this = ManuallyDrop::new(self);
+        let (count, end, this) = (self.len(), self.at, ManuallyDrop::new(self));
         // SAFETY: `this` is not used or dropped afterwards, so the borrow has one holder.
-        (unsafe { std::ptr::read(&this.queue) }, this.len(), this.at)
+        (unsafe { std::ptr::read(&this.queue) }, count, end)
     }
 }
 

@@ -38,7 +38,8 @@ pub(crate) struct Queue<W> {
     pub(super) chain: Chain<W>,
 }
 
-// SAFETY: the pointers in `wr` and `chain` are written anew before each use, under `&mut self`.
+// SAFETY: the pointers in `wr` and `chain` are used only under `&mut self`. They lead into heap
+// storage that this owns, or are written anew before each use.
 unsafe impl<W> Send for Queue<W> {}
 // SAFETY: as above.
 unsafe impl<W> Sync for Queue<W> {}
@@ -47,9 +48,9 @@ impl<W: WorkRequest> Queue<W> {
     /// A queue that refuses everything for `reason` until it is opened.
     ///
     /// # Safety
-    /// The C queue behind `post` is alive, and is not modified or queried, during every call on
-    /// this value. Each ring that this queue is opened on stays alive until the C queue has been
-    /// destroyed or reset.
+    /// The C queue behind `post` is alive during every call on this value, and if it is a QP, is
+    /// not modified or queried meanwhile. Each ring that this queue is opened on stays alive until
+    /// the C queue has been destroyed or reset.
     pub unsafe fn new(post: Post<W>, max_sge: u32, limits: Limits, reason: PostError) -> Self {
         let books = Books::closed();
         let sges = vec![ibv_sge::default(); max_sge.max(1) as usize].into();

@@ -113,7 +113,7 @@ impl SendQueue {
         let mut sges = vec![sys::ibv_sge::default(); granted_sge as usize + 1];
         let (sg_list, num_sge) = (sges.as_mut_ptr(), sges.len() as i32);
         let mut wr = ibv_send_wr { wr_id: u64::MAX, sg_list, num_sge, ..Default::default() };
-        // SAFETY: the QP is alive, and the request names no memory.
+        // SAFETY: the QP is alive, and rxe refuses the request, which names no memory anyway.
         let _ = unsafe { self.queue.post.call(&mut wr) };
     }
 }

@@ -73,7 +73,8 @@ impl QpConfig {
         Self { max_inline: Some(bytes), ..self }
     }
 
-    /// The largest MTU to offer a peer, if that is less than the port's.
+    /// The largest MTU to offer a peer, if that is less than the port's. rdma_cm chooses its own,
+    /// and a connection through it is refused if that is larger.
     pub fn max_mtu(self, max_mtu: Mtu) -> Self {
         Self { max_mtu, ..self }
     }

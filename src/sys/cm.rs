@@ -37,7 +37,24 @@ impl Channel {
 }
 
 /// librdmacm writes to an identifier in most calls, so all of those take `&mut self`.
-pub(crate) struct Id(Handle<rdma_cm_id>);
+pub(crate) struct Id {
+    handle: Handle<rdma_cm_id>,
+    /// The multicast group that it has asked to join.
+    group: Option<SocketAddr>,
+}
+
+impl From<Handle<rdma_cm_id>> for Id {
+    fn from(handle: Handle<rdma_cm_id>) -> Self {
+        Self { handle, group: None }
+    }
+}
+
+impl Drop for Id {
+    fn drop(&mut self) {
+        // `rdma_destroy_id` leaves the group too, but leaks librdmacm's record of it.
+        let _ = self.leave();
+    }
+}
 
 pub(crate) struct Event {
     pub kind: rdma_cm_event_type,
@@ -94,16 +111,16 @@ impl Id {
         // SAFETY: the channel is live, and is kept as the parent.
         unsafe {
             Errno::check(rdma_create_id(channel.as_ptr(), &mut id, null_mut(), port_space))?;
-            Handle::own(id, channel).map(Self)
+            Handle::own(id, channel).map(Self::from)
         }
     }
 
     pub fn as_ptr(&self) -> *mut rdma_cm_id {
-        self.0.as_ptr()
+        self.handle.as_ptr()
     }
 
     pub fn fd(&self) -> BorrowedFd<'_> {
-        self.0.parents().fd()
+        self.handle.parents().fd()
     }
 
     /// The device and port, once the identifier is bound to one.
@@ -172,12 +189,14 @@ impl Id {
 
     pub fn join(&mut self, group: SocketAddr) -> Result<(), Errno> {
         self.require_device()?;
-        let mut group = to_c(group);
-        call!(self, rdma_join_multicast, (&raw mut group).cast(), null_mut())
+        let mut address = to_c(group);
+        call!(self, rdma_join_multicast, (&raw mut address).cast(), null_mut())?;
+        self.group = Some(group);
+        Ok(())
     }
 
-    pub fn leave(&mut self, group: SocketAddr) -> Result<(), Errno> {
-        let mut group = to_c(group);
+    pub fn leave(&mut self) -> Result<(), Errno> {
+        let Some(mut group) = self.group.take().map(to_c) else { return Ok(()) };
         call!(self, rdma_leave_multicast, (&raw mut group).cast())
     }
 
@@ -190,7 +209,7 @@ impl Id {
 
     /// Reads and acknowledges one event.
     pub fn take_event(&mut self) -> Result<Option<Event>, Errno> {
-        let channel = self.0.parents();
+        let channel = self.handle.parents();
         let mut raw: *mut rdma_cm_event = null_mut();
         // SAFETY: the channel is live, and carries events of this identifier alone.
         let code = unsafe { rdma_get_cm_event(channel.as_ptr(), &mut raw) };
@@ -230,7 +249,7 @@ impl Id {
             Channel::create()
                 .and_then(|channel| {
                     Errno::check(rdma_migrate_id(id, channel.as_ptr()))?;
-                    Handle::own(id, channel).map(Self)
+                    Handle::own(id, channel).map(Self::from)
                 })
                 .inspect_err(|_| _ = rdma_destroy_id(id))
         }

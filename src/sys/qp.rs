@@ -186,8 +186,8 @@ impl<W> Post<W> {
     /// On failure gives the first request that was not taken, or null if the provider named none.
     ///
     /// # Safety
-    /// The queue is live and not being modified or queried. The list is well formed, and what
-    /// it names stays valid until the device is done with it.
+    /// The queue is live, and no QP that is being modified or queried. The list is well formed, and
+    /// what it names stays valid until the device is done with it.
     #[inline(always)]
     pub unsafe fn call(&mut self, first: *mut W) -> Result<(), (Errno, *mut W)> {
         // SAFETY: passed on from the caller.

@@ -149,6 +149,17 @@ fn deadlines_and_bad_arguments() {
 }
 
 #[test]
+fn an_mtu_over_the_configured_one_is_refused() {
+    let (rig, mut listener) = (Rig::new(), listen::<Rc>());
+    let connecting = request(&rig, listener.local_addr(), b"");
+    let narrow = rig.init(QpConfig::default().max_mtu(Mtu::B256));
+    let refused = listener.wait(PATIENCE).unwrap().accept(narrow, b"", PATIENCE).unwrap_err();
+    assert_eq!((refused.cause(), refused.state()), (Cause::LibraryRefused, QpState::Init));
+    assert_mentions(&refused, &["`max_mtu` is 256", "interface"]);
+    assert_eq!(connecting.wait().unwrap_err().kind(), ErrorKind::Rejected);
+}
+
+#[test]
 fn a_datagram_server_is_found_by_address() {
     let (mut rig, mut listener) = (Rig::new(), listen::<Ud>());
     let (mut client, mut server) =

@@ -163,6 +163,28 @@ fn a_stale_completion_is_never_matched_to_a_new_request() {
 }
 
 #[test]
+fn a_number_is_not_reused_while_the_poller_knows_it() {
+    for is_busy in [false, true] {
+        let mut rig = Rig::new();
+        let mut old = rig.init::<Rc>(QpConfig::default());
+        rig.assert_quiet();
+        if is_busy {
+            old.post_recv(1, ()).unwrap();
+        }
+        let number = old.qp_num();
+        drop(old);
+        let gets_the_number = |rig: &Rig| {
+            let mut offer = Some(number);
+            let _reuse = interpose::on_qp_number(move |new| *new = offer.take().unwrap_or(*new));
+            rig.pd.create_raw_qp::<Rc>(&rig.cq, QpConfig::default()).unwrap().qp_num() == number
+        };
+        assert!(!gets_the_number(&rig));
+        while rig.cq.poll().unwrap().is_some() {}
+        assert!(gets_the_number(&rig));
+    }
+}
+
+#[test]
 fn handles_cross_threads() {
     fn shared<T: Send + Sync + 'static>() {}
     shared::<(Device, Pd, Cq, CqHandle, CompletionChannel, Events, Srq, Qp<Rts>, AnyQp<Ud>)>();

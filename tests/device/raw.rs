@@ -121,6 +121,50 @@ fn the_first_raw_queue_pair_of_a_cq_may_come_during_a_poll() {
     assert_eq!((forged.kind(), forged.tag(), a.pending_sends()), (RequestKind::Raw, id, 1));
 }
 
+/// Only on an adopted CQ can a stranger have the number of an open ring, so a hook gives it that.
+#[test]
+fn a_raw_wr_id_cannot_pass_for_a_ring_that_the_poller_has_yet_to_open() {
+    let mut rig = Rig::new();
+    let known = rig.init::<Rc>(QpConfig::default());
+    rig.assert_quiet();
+
+    let (pd, cq, mut made) = (rig.pd.clone(), rig.cq.handle(), None);
+    let _race = interpose::on_call(move |name| {
+        if name == "ibv_poll_cq" && made.is_none() {
+            let mut raw = raw_loopback(&pd, &cq);
+            let mut qp = pd.create_qp::<Rc>(&cq, QpConfig::default()).unwrap().into_init().unwrap();
+            let id = spy_on_id(|| qp.post_recv(99, ()).unwrap());
+            [1, 2, id].into_iter().for_each(|id| post_empty_write(&mut raw, id));
+            std::thread::sleep(4 * BRIEFLY);
+            made = Some((raw, qp));
+        }
+        None
+    });
+    let number = known.qp_num();
+    let _renumber = interpose::on_poll(move |fetched| {
+        fetched.iter_mut().filter(|wc| wc.wr_id > 2).for_each(|wc| wc.qp_num = number)
+    });
+    assert_eq!(rig.succeed::<2>().map(|done| done.tag()), [1, 2]);
+    rig.assert_quiet();
+}
+
+#[test]
+fn raw_completions_outlast_a_wait_for_managed_sends() {
+    let mut rig = Rig::new();
+    let ((mut a, _b), mut raw, region) =
+        (rig.pair(), raw_loopback(&rig.pd, &rig.cq), rig.exposed(8));
+    let mut wait_behind = |rig: &mut Rig, raw_id| {
+        post_empty_write(&mut raw, raw_id);
+        std::thread::sleep(4 * BRIEFLY);
+        a.post_write(1, b"x", region.remote()).unwrap();
+        a.wait_for_sends(&mut rig.cq, PATIENCE).unwrap();
+    };
+    wait_behind(&mut rig, 7);
+    assert_eq!(poll_raw(&mut rig.cq, 1)[0].wr_id, 7);
+    wait_behind(&mut rig, 8);
+    assert_eq!(rig.succeed::<3>().map(|done| done.tag()), [1, 1, 8]);
+}
+
 #[test]
 fn a_raw_completion_is_found_behind_many_others() {
     let mut rig = Rig::new();

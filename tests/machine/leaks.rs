@@ -144,7 +144,7 @@ fn failing_each_call_in_turn_leaks_nothing() {
     }
     let growth = malloc_bytes().saturating_sub(c_heap);
     eprintln!("failed {failed} calls in turn; malloc's use grew by {growth} bytes");
-    assert!(failed > 120 && growth < 4096);
+    assert!(failed > 120 && growth < 512);
 }
 
 #[test]

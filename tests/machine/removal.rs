@@ -31,7 +31,9 @@ fn use_the_device_while_it_is_deleted() {
     sh("rdma link delete rxe0 >/dev/null 2>&1 &");
     eventually(|| Device::open_default().is_err());
     #[cfg(feature = "cm")]
-    assert_eq!(listener.wait(PATIENCE).unwrap_err().kind(), ErrorKind::DeviceGone);
+    for _ in 0..2 {
+        assert_eq!(listener.wait(PATIENCE).unwrap_err().kind(), ErrorKind::DeviceGone);
+    }
 
     // The connection may go on until then, as it does on rxe; if not, it must say so.
     if a.post_write(9, pool.take().unwrap(), region.remote()).is_ok() {

@@ -34,10 +34,10 @@ impl Cq {
         let wc = self.fetched.peek_or_end();
         let reader = self.readers.candidate(ring_name_of(wc));
         let at = reader.at;
-        // SAFETY: a reader keeps its ring alive, and the table that of the vacant ones. Each arm
-        // has seen a value in the slot, so it is not the wall, and unpacks it as its state says.
-        // The device has completed this request, or a later one that stands for it. A completion
-        // that names a slot is not the end.
+        // SAFETY: a reader keeps its ring alive. Each arm has seen a value in the slot, so it is
+        // not the wall, and unpacks it as its state says. The device is done with the request:
+        // after `screen_fetched` a success with its id is its own, and a completion that
+        // `start_settling` has marked stands for it. One that names a slot is not the end.
         unsafe {
             if wc.wr_id != at.id() {
                 if !self.fetched.is_settling() {
@@ -92,8 +92,8 @@ impl Cq {
     }
 
     /// After a fetch. A raw queue pair's `wr_id` can be anything, and `take_plain` does not look at
-    /// QP numbers. So on a CQ that may have raw ones, this hides from it whatever has not the number
-    /// of the ring that it names.
+    /// QP numbers. So on a CQ that may have raw ones, this hides from it whatever does not name an
+    /// open ring and carry its number, which the ledger lets no other queue pair have.
     #[inline]
     pub(in crate::cq) fn screen_fetched(&mut self) {
         // A queue pair sends its mail before it can post, so the mail is there by now.
@@ -104,7 +104,11 @@ impl Cq {
 
     #[inline(never)]
     fn hide_strangers(&mut self) {
-        self.fetched.hide(|wc| wc.qp_num != self.readers.candidate(ring_name_of(wc)).qp_num);
+        self.fetched.hide(|wc| {
+            // The name too, since the candidate for it changes when the table grows.
+            let reader = self.readers.candidate(ring_name_of(wc));
+            wc.qp_num != reader.qp_num || wc.wr_id >> 32 != reader.at.id() >> 32
+        });
     }
 
     /// Marks the first completion if it is the success of a request that has unsignaled ones before

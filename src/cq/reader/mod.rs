@@ -15,7 +15,7 @@ use super::mail::{Opened, Source};
 use super::status::{DISCARDED, FLUSH_REQUESTED};
 use super::{Completion, Cq, Sender, Status};
 use crate::RequestKind;
-use crate::memory::Held;
+
 use crate::ring::{GRH_LEN, Position, SILENT};
 use crate::sys::{self, ibv_wc};
 
@@ -78,8 +78,7 @@ impl Cq {
             }
             Owner::Raw => {
                 self.fetched.advance();
-                let state = RequestKind::Raw as u8;
-                Some(Completion::new(wc.wr_id, Held::None, state, wc.qp_num, Report::of(wc)))
+                Some(Completion::of_raw(wc))
             }
         }
     }
@@ -123,7 +122,8 @@ impl Cq {
             return self.skip();
         };
         let books = &ring.source.books;
-        // SAFETY: every position here is of the reader's ring, and none is its wall.
+        // SAFETY: these get only slots of the reader's ring. The cursor is at the wall only while
+        // there are gaps, and is not used then.
         let (state, next) =
             (|at: Position| unsafe { at.state() }, |at: Position| unsafe { at.next() });
         if books.ring.find(wc.wr_id).is_none_or(|named| state(named) == 0) {
@@ -159,7 +159,8 @@ impl Cq {
             Err(sys::IBV_WC_SUCCESS)
         };
         // SAFETY: the device has completed this request, or it is unsignaled and the device has
-        // completed a later one, which by the verbs contract stands for it.
+        // completed a later one, which by the verbs contract stands for it: it gets none of its own
+        // after that.
         unsafe { ring.source.take(at, outcome) }
     }
 

@@ -2,10 +2,11 @@
 #![allow(unsafe_code)]
 
 use std::mem;
+use std::sync::Arc;
 
 use super::{NO_QP, Reader};
 use crate::cq::ledger::INDEX_SHIFT;
-use crate::ring::Ring;
+use crate::ring::Books;
 
 pub(in crate::cq) struct Readers {
     /// Never empty. Their number is a power of two.
@@ -14,16 +15,16 @@ pub(in crate::cq) struct Readers {
     mask: u32,
     open: usize,
     /// A ring without slots, for vacant readers.
-    nowhere: Ring,
+    nowhere: Arc<Books>,
 }
 
-fn vacant(nowhere: &Ring) -> Reader {
-    Reader { at: nowhere.start(u32::MAX), qp_num: NO_QP, open: None }
+fn vacant(nowhere: &Books) -> Reader {
+    Reader { at: nowhere.ring.start(u32::MAX), qp_num: NO_QP, open: None }
 }
 
 impl Readers {
     pub fn new() -> Self {
-        let nowhere = Ring::new(0);
+        let nowhere = Books::closed();
         Self { readers: vec![vacant(&nowhere)], mask: 0, open: 0, nowhere }
     }
 

@@ -77,6 +77,8 @@ hooks! {
     on_device_list, run_device_list() -> Option<ibv_transport_type>;
     /// May fail `ibv_create_qp` with an errno.
     on_create_qp, run_create_qp(attr: &ibv_qp_init_attr) -> Option<c_int>;
+    /// May change the number that a new QP shows to the program.
+    on_qp_number, run_qp_number(qp_num: &mut u32) -> ();
     /// Sees the offset, length, address and access of `ibv_reg_dmabuf_mr`, which then registers
     /// the host memory at that address.
     on_dmabuf, run_dmabuf(offset: u64, len: usize, address: u64, access: u32) -> ();

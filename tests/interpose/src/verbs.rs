@@ -159,7 +159,12 @@ pub unsafe extern "C" fn ibv_create_qp(
         set_errno(errno);
         return null_mut();
     }
-    enter("ibv_create_qp", || real!(ibv_create_qp(pd, attr) -> *mut ibv_qp)).unwrap_or(null_mut())
+    let qp = enter("ibv_create_qp", || real!(ibv_create_qp(pd, attr) -> *mut ibv_qp))
+        .unwrap_or(null_mut());
+    if let Some(qp) = unsafe { qp.as_mut() } {
+        run_qp_number(&mut qp.qp_num);
+    }
+    qp
 }
 
 #[unsafe(no_mangle)]
