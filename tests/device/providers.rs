@@ -59,7 +59,7 @@ fn unsignaled_requests_are_settled_around_a_late_completion() {
         batch.submit().unwrap();
         let wcs = intercept(&mut rig, 2);
         assert_eq!(deliver(&mut rig, vec![wcs[1]]), [0, 2, 3, 4].map(|tag| (tag, None)));
-        assert_eq!(deliver(&mut rig, vec![wcs[1], wcs[0], wcs[0]]), [(1, None)]);
+        assert_eq!(deliver(&mut rig, vec![wcs[0], wcs[1], wcs[0]]), [(1, None)]);
         assert_eq!(a.pending_sends(), 0);
     }
 }
