@@ -180,7 +180,6 @@ impl Completion {
         if status != sys::IBV_WC_SUCCESS {
             rarely();
             let (tag, qp_num, kind) = (self.tag, self.qp_num, self.kind());
-
             return Err(CompletionError { tag, qp_num, kind, code: status, vendor_error });
         }
         // For the send queue these fields are undefined, or a later request's.

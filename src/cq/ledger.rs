@@ -121,7 +121,6 @@ impl Ledger {
             Some(name) => name,
             None if accounts.indices_used < SRQ_INDEX => {
                 accounts.indices_used += 1;
-
                 ring_name(accounts.indices_used - 1, 1)
             }
             None => {

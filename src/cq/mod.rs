@@ -29,7 +29,6 @@ pub use status::{CompletionError, Status};
 
 use self::channel::Channel;
 use crate::error::check_limit;
-
 use crate::sys::{self, Errno};
 use crate::wait::lock;
 use crate::{Device, Error, Result, unique_id};
@@ -187,7 +186,6 @@ impl Cq {
             chores: Vec::new(),
             raw_backlog: VecDeque::new(),
             raw: Vec::new(),
-
             spin: Duration::ZERO,
             #[cfg(feature = "tokio")]
             reactor: Default::default(),

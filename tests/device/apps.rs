@@ -6,5 +6,4 @@ mod copy_log;
 mod kv;
 #[cfg(all(feature = "cm", feature = "tokio"))]
 mod kv_server;
-
 mod relay;

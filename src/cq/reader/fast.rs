@@ -1,14 +1,10 @@
 //! The common case: a success, for the oldest request of a ring, which needs no further work.
 #![allow(unsafe_code)]
 
-use std::sync::atomic::Ordering::Acquire;
-
 use super::Reader;
 use crate::cq::completion::Report;
 use crate::cq::fetched::ring_name_of;
-
 use crate::memory::Held;
-
 use crate::ring::{BUFFER, PLAIN, Packed, Position, SILENT};
 use crate::{Completion, Cq, RequestKind, rarely, sys};
 
@@ -26,9 +22,15 @@ fn decline() -> Option<Completion> {
     None
 }
 
+/// The device's report on a request of the send queue says nothing but that it succeeded.
+#[inline(always)]
+fn sent(tag: u64, held: Held, state: u8, qp_num: u32) -> Completion {
+    Completion::new(tag, held, state, qp_num, Report::default())
+}
+
 impl Cq {
     /// Each arm builds its own result, so that the caller's checks of it fold away. It calls
-    /// nothing, so that the caller's registers need not be saved.
+    /// nothing, and counts the arms with wide results as rare, to leave the caller its registers.
     #[inline(always)]
     pub(in crate::cq) fn take_plain(&mut self) -> Option<Completion> {
         let wc = self.fetched.peek_or_end();
@@ -46,18 +48,12 @@ impl Cq {
                 let (state, qp_num) = (at.state(), wc.qp_num);
                 if has(state, SILENT | PLAIN | BUFFER) {
                     let (tag, buffer) = reader.take(at).unpack_buffer();
-                    return Some(Completion::new(
-                        tag,
-                        Held::Buffer(buffer),
-                        state,
-                        qp_num,
-                        Report::default(),
-                    ));
+                    return Some(sent(tag, Held::Buffer(buffer), state, qp_num));
                 }
                 if has(state, SILENT | PLAIN) {
                     rarely();
                     let (tag, held) = reader.take(at).unpack_plain();
-                    return Some(Completion::new(tag, held, state, qp_num, Report::default()));
+                    return Some(sent(tag, held, state, qp_num));
                 }
                 return decline();
             }
@@ -77,11 +73,10 @@ impl Cq {
             } else if has(state, BUFFER) {
                 let (tag, buffer) = reader.take(at).unpack_buffer();
                 self.fetched.advance_unchecked();
-                Some(Completion::new(tag, Held::Buffer(buffer), state, qp_num, Report::default()))
+                Some(sent(tag, Held::Buffer(buffer), state, qp_num))
             } else if has(state, PLAIN) {
-                let report = Report::of_success(wc);
-
                 rarely();
+                let report = Report::of_success(wc);
                 let (tag, held) = reader.take(at).unpack_plain();
                 self.fetched.advance_unchecked();
                 Some(Completion::new(tag, held, state, qp_num, report))
@@ -89,26 +84,6 @@ impl Cq {
                 decline()
             }
         }
-    }
-
-    /// After a fetch. A raw queue pair's `wr_id` can be anything, and `take_plain` does not look at
-    /// QP numbers. So on a CQ that may have raw ones, this hides from it whatever does not name an
-    /// open ring and carry its number, which the ledger lets no other queue pair have.
-    #[inline]
-    pub(in crate::cq) fn screen_fetched(&mut self) {
-        // A queue pair sends its mail before it can post, so the mail is there by now.
-        if self.may_have_raw || self.handle.0.has_mail.load(Acquire) {
-            self.hide_strangers();
-        }
-    }
-
-    #[inline(never)]
-    fn hide_strangers(&mut self) {
-        self.fetched.hide(|wc| {
-            // The name too, since the candidate for it changes when the table grows.
-            let reader = self.readers.candidate(ring_name_of(wc));
-            wc.qp_num != reader.qp_num || wc.wr_id >> 32 != reader.at.id() >> 32
-        });
     }
 
     /// Marks the first completion if it is the success of a request that has unsignaled ones before

@@ -2,6 +2,7 @@
 #![allow(unsafe_code)]
 
 mod fast;
+mod screen;
 mod table;
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
@@ -15,7 +16,6 @@ use super::mail::{Opened, Source};
 use super::status::{DISCARDED, FLUSH_REQUESTED};
 use super::{Completion, Cq, Sender, Status};
 use crate::RequestKind;
-
 use crate::ring::{GRH_LEN, Position, SILENT};
 use crate::sys::{self, ibv_wc};
 
