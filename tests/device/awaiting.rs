@@ -1,5 +1,8 @@
 //! Feature `tokio`.
 
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use qpair::*;
@@ -13,23 +16,28 @@ async fn cancelling_loses_no_completion_and_no_buffer() {
     let mut rig = Rig::new();
     let (mut a, _b) = rig.pair_with::<Rc>(QpConfig::default().send_depth(128), QpConfig::default());
     let (pool, region) = (rig.pd.alloc_pool(COUNT as usize, 8).unwrap(), rig.exposed(8));
-    let source = pool.clone();
+    let (source, cancelled) = (pool.clone(), Arc::new(AtomicU64::new(0)));
+    let so_far = cancelled.clone();
     let poster = tokio::spawn(async move {
         for tag in 0..COUNT {
             a.post_write(tag, source.take().unwrap(), region.remote()).unwrap();
             sleep(Duration::from_millis(tag % 8)).await;
+            // On a slow machine a completion would be there for every wait.
+            while so_far.load(Relaxed) < tag / 10 {
+                sleep(Duration::from_millis(2)).await;
+            }
         }
         (a, region)
     });
-    let (mut tags, mut cancelled) = (Vec::new(), 0);
+    let mut tags = Vec::new();
     while tags.len() < COUNT as usize {
         match timeout(Duration::from_millis(1), rig.cq.next()).await {
             Ok(done) => tags.push(done.unwrap().tag()),
-            Err(_) => cancelled += 1,
+            Err(_) => _ = cancelled.fetch_add(1, Relaxed),
         }
     }
     assert_eq!((tags, pool.available()), ((0..COUNT).collect(), COUNT as usize));
-    assert!(cancelled > 0);
+    assert!(cancelled.load(Relaxed) >= 9);
     poster.await.unwrap();
 }
 

@@ -2,7 +2,6 @@
 
 mod perf;
 mod pingpong;
-
 #[cfg(feature = "cm")]
 mod rping;
 

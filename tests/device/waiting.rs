@@ -22,15 +22,19 @@ fn on_channel(rig: &Rig, channel: &CompletionChannel) -> Rig {
 #[test]
 fn an_idle_waiter_sleeps_and_a_spinning_one_does_not() {
     let device = Device::open_default().unwrap();
-    let polls_with = |spin| {
+    let polls_and_armings = |spin| {
         let mut cq = device.create_cq_with(CqConfig::new(1).spin(spin)).unwrap();
         let ((_spy, calls), start) = (interpose::record(), Instant::now());
         assert_eq!(cq.wait(Duration::from_millis(500)).unwrap_err().kind(), ErrorKind::TimedOut);
         assert!(start.elapsed() >= Duration::from_millis(500));
-        calls.take().iter().filter(|call| **call == "ibv_poll_cq").count()
+        ["ibv_poll_cq", "ibv_req_notify_cq"]
+            .map(|name| calls.borrow().iter().filter(|call| **call == name).count())
     };
-    assert!(polls_with(Duration::ZERO) <= 4);
-    assert!(polls_with(Duration::MAX) > 50);
+    let (sleeper, spinner) = (polls_and_armings(Duration::ZERO), polls_and_armings(Duration::MAX));
+    assert!(
+        matches!((sleeper, spinner), ([..=4, 1..=4], [polls, 0]) if polls > 4),
+        "{sleeper:?}, {spinner:?}"
+    );
 }
 
 #[test]
