@@ -11,7 +11,6 @@ mod work;
 
 pub use batch::{RecvBatch, SendBatch};
 pub use error::PostError;
-
 pub use local::{Postable, Readable, Writable};
 pub(crate) use queue::{Queue, no_retry};
 pub use request::Request;

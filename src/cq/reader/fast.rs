@@ -91,16 +91,15 @@ impl Cq {
     #[inline]
     pub(in crate::cq) fn start_settling(&mut self) -> bool {
         let wc = self.fetched.peek_or_end();
-        let Reader { at: oldest, qp_num, open: Some(ring) } =
-            self.readers.candidate(ring_name_of(wc))
+        let Reader { at: oldest, open: Some(ring) } = self.readers.candidate(ring_name_of(wc))
         else {
             return false;
         };
         // SAFETY: both positions are of the reader's ring.
         let state = |at: Position| unsafe { at.state() };
         let settles = has(state(*oldest), SILENT | PLAIN)
-            && (wc.status, wc.qp_num) == (sys::IBV_WC_SUCCESS, *qp_num)
-            && wc.wr_id >> 32 == oldest.id() >> 32
+            && wc.status == sys::IBV_WC_SUCCESS
+            && ring.is_named_by(wc)
             && ring.source.books.ring.find(wc.wr_id).is_some_and(|named| state(named) != 0);
         if settles {
             self.fetched.mark_settling();

@@ -19,16 +19,12 @@ use crate::RequestKind;
 use crate::ring::{GRH_LEN, Position, SILENT};
 use crate::sys::{self, ibv_wc};
 
-/// QP numbers have 24 bits.
-const NO_QP: u32 = u32::MAX;
-
 /// The poller's place in one QP's ring.
 #[repr(align(32))]
 struct Reader {
     /// The oldest request. A wall keeps the fast path away: from a vacant reader, and from a ring
     /// with gaps.
     at: Position,
-    qp_num: u32,
     open: Option<Box<OpenRing>>,
 }
 
@@ -37,6 +33,14 @@ struct OpenRing {
     name: RingName,
     /// The oldest request, and how many slots after it were emptied before it, if any were.
     gaps: Option<(Position, u32)>,
+}
+
+impl OpenRing {
+    /// A raw QP's `wr_id` can be anything, so the QP number must agree too.
+    #[inline]
+    fn is_named_by(&self, wc: &ibv_wc) -> bool {
+        self.name.name == ring_name_of(wc) && self.source.qp_num == wc.qp_num
+    }
 }
 
 /// A QP whose completions are known by its number alone.
@@ -99,15 +103,12 @@ impl Cq {
         })
     }
 
-    /// A raw QP's `wr_id` can be anything, so the QP number must agree too.
     fn known_owner(&mut self, wc: &ibv_wc) -> Option<Owner> {
-        let ring_name = ring_name_of(wc);
-        let ring = self.readers.candidate(ring_name).open.as_ref();
-        if ring.is_some_and(|ring| ring.name.name == ring_name && ring.source.qp_num == wc.qp_num) {
+        if self.readers.has_ring_of(wc) {
             return Some(Owner::Ring);
         }
         match self.members.get(&wc.qp_num)? {
-            Member::Srq { name, .. } => (*name == ring_name).then_some(Owner::Srq),
+            Member::Srq { name, .. } => (*name == ring_name_of(wc)).then_some(Owner::Srq),
             Member::Raw { .. } => Some(Owner::Raw),
         }
     }
@@ -117,7 +118,7 @@ impl Cq {
     fn take_from_ring(&mut self, wc: &ibv_wc) -> Option<Completion> {
         // What `start_settling` found may not hold after this.
         self.fetched.stop_settling();
-        let Reader { at: cursor, open: Some(ring), .. } = self.readers.candidate(ring_name_of(wc))
+        let Reader { at: cursor, open: Some(ring) } = self.readers.candidate(ring_name_of(wc))
         else {
             return self.skip();
         };
@@ -170,10 +171,10 @@ impl Cq {
         for opened in mail.opened.into_values() {
             match opened {
                 Opened::Ring { source, name } => {
-                    let (at, qp_num) = (source.books.ring.start(name.name), source.qp_num);
+                    let at = source.books.ring.start(name.name);
                     let (index, ring) = (name.index(), OpenRing { source, name, gaps: None });
                     let open = Some(Box::new(ring));
-                    self.readers.open(index, Reader { at, qp_num, open });
+                    self.readers.open(index, Reader { at, open });
                 }
                 Opened::Srq { source, name } => {
                     self.members.insert(source.qp_num, Member::Srq { source, name });
@@ -189,7 +190,7 @@ impl Cq {
 
     /// Gives back what a closed tie has left in its ring.
     pub(super) fn close_ring(&mut self, index: usize, serial: u64) {
-        let Some(Reader { at, open: Some(ring), .. }) = self.readers.close(index, serial) else {
+        let Some(Reader { at, open: Some(ring) }) = self.readers.close(index, serial) else {
             return;
         };
         let mut at = ring.gaps.map_or(at, |(oldest, _)| oldest);

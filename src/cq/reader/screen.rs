@@ -5,7 +5,6 @@
 use std::sync::atomic::Ordering::Acquire;
 
 use crate::Cq;
-use crate::cq::fetched::ring_name_of;
 
 impl Cq {
     /// After each fetch.
@@ -19,10 +18,6 @@ impl Cq {
 
     #[inline(never)]
     fn hide_strangers(&mut self) {
-        self.fetched.hide(|wc| {
-            // The name too, since the candidate for it changes when the table grows.
-            let reader = self.readers.candidate(ring_name_of(wc));
-            wc.qp_num != reader.qp_num || wc.wr_id >> 32 != reader.at.id() >> 32
-        });
+        self.fetched.hide(|wc| !self.readers.has_ring_of(wc));
     }
 }

@@ -4,9 +4,11 @@
 use std::mem;
 use std::sync::Arc;
 
-use super::{NO_QP, Reader};
+use super::Reader;
+use crate::cq::fetched::ring_name_of;
 use crate::cq::ledger::INDEX_SHIFT;
 use crate::ring::Books;
+use crate::sys::ibv_wc;
 
 pub(in crate::cq) struct Readers {
     /// Never empty. Their number is a power of two.
@@ -19,7 +21,7 @@ pub(in crate::cq) struct Readers {
 }
 
 fn vacant(nowhere: &Books) -> Reader {
-    Reader { at: nowhere.ring.start(u32::MAX), qp_num: NO_QP, open: None }
+    Reader { at: nowhere.ring.start(u32::MAX), open: None }
 }
 
 impl Readers {
@@ -38,6 +40,10 @@ impl Readers {
         const { assert!(size_of::<Reader>() == 1 << INDEX_SHIFT) };
         // SAFETY: the mask leaves a multiple of a reader's size, up to the offset of the last.
         unsafe { &mut *self.readers.as_mut_ptr().byte_add((ring_name & self.mask) as usize) }
+    }
+
+    pub(super) fn has_ring_of(&mut self, wc: &ibv_wc) -> bool {
+        self.candidate(ring_name_of(wc)).open.as_ref().is_some_and(|ring| ring.is_named_by(wc))
     }
 
     pub(super) fn open(&mut self, index: usize, reader: Reader) {
