@@ -189,14 +189,8 @@ impl Handshake {
         );
         to_rtr.pkey.get_or_insert(PKeyChoice::Index(init.pkey_index));
         self.qp.attempt(QpState::Rtr, |qp: &mut Core| {
-            let (mtu, most) =
-                (Mtu::from_code(rtr.path_mtu).unwrap_or(Mtu::B256), qp.configured.mtu);
-            if mtu > most {
-                return Err(Error::invalid(format!(
-"rdma_cm has agreed an MTU of {} with the peer, and `max_mtu` is {}. Leave that \
-                     unset, and lower the MTU of the client's interface",
-mtu.bytes(), most.bytes())).into());
-            }
+            let mtu = Mtu::from_code(rtr.path_mtu).unwrap_or(Mtu::B256);
+            check_mtu(mtu, qp.configured.mtu)?;
             let link = Link {
                 route: Id::route_of(qp, rtr.ah_attr)?,
                 mtu,
@@ -217,6 +211,18 @@ mtu.bytes(), most.bytes())).into());
         }
         self.qp.attempt(QpState::Rts, |qp| qp.enter_rts(QpState::Rtr, to_rts))
     }
+}
+
+fn check_mtu(agreed: Mtu, most: Mtu) -> crate::Result<()> {
+    if agreed <= most {
+        return Ok(());
+    }
+    Err(Error::invalid(format!(
+        "rdma_cm has agreed an MTU of {} with the peer, and `max_mtu` is {}. Leave that unset, and \
+         lower the MTU of the client's interface",
+        agreed.bytes(),
+        most.bytes()
+    )))
 }
 
 impl<M: Mode> Exchange<(Qp<Rts, Rc, M>, Connection), TransitionError<Rc, M>> for Handshake {
