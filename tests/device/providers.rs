@@ -1,6 +1,6 @@
 //! Providers whose completions come out of order, late, or not at all.
 
-use std::cell::{Cell, RefCell};
+use std::cell::RefCell;
 use std::rc::Rc as Shared;
 
 use interpose::c::*;
@@ -158,18 +158,12 @@ fn a_driver_that_may_relabel_stale_completions_gets_no_init_before_they_are_poll
 fn a_queue_pair_made_during_a_poll_is_known_before_its_completion_is_matched() {
     let mut rig = Rig::new();
     let (pd, handle, region) = (rig.pd.clone(), rig.cq.handle(), rig.exposed(8));
-    let made = Shared::new(Cell::new(None));
-    let (keep, mut once) = (made.clone(), true);
-    let _race = interpose::on_call(move |name| {
-        if name == "ibv_poll_cq" && std::mem::take(&mut once) {
-            let qp = pd.create_qp::<Rc>(&handle, QpConfig::default()).unwrap().into_init().unwrap();
-            let itself = qp.endpoint();
-            let mut qp = ready(qp, &itself);
-            qp.post_write(1, b"x", region.remote()).unwrap();
-            std::thread::sleep(BRIEFLY);
-            keep.set(Some(qp));
-        }
-        None
+    let _race = during_next_poll(move || {
+        let qp = pd.create_qp::<Rc>(&handle, QpConfig::default()).unwrap().into_init().unwrap();
+        let itself = qp.endpoint();
+        let mut qp = ready(qp, &itself);
+        qp.post_write(1, b"x", region.remote()).unwrap();
+        qp
     });
     assert_eq!(rig.succeed::<1>()[0].tag(), 1);
 }

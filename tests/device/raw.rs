@@ -109,13 +109,11 @@ fn the_first_raw_queue_pair_of_a_cq_may_come_during_a_poll() {
     let id = spy_on_id(|| a.post_send(1, rig.buffer(b"x")).unwrap());
     rig.assert_quiet();
 
-    let (pd, cq, mut made) = (rig.pd.clone(), rig.cq.handle(), None);
-    let _race = interpose::on_call(move |name| {
-        if name == "ibv_poll_cq" && made.is_none() {
-            post_empty_write(made.insert(raw_loopback(&pd, &cq)), id);
-            std::thread::sleep(4 * BRIEFLY);
-        }
-        None
+    let (pd, cq) = (rig.pd.clone(), rig.cq.handle());
+    let _race = during_next_poll(move || {
+        let mut raw = raw_loopback(&pd, &cq);
+        post_empty_write(&mut raw, id);
+        raw
     });
     let [forged] = rig.succeed();
     assert_eq!((forged.kind(), forged.tag(), a.pending_sends()), (RequestKind::Raw, id, 1));
@@ -128,17 +126,13 @@ fn a_raw_wr_id_cannot_pass_for_a_ring_that_the_poller_has_yet_to_open() {
     let known = rig.init::<Rc>(QpConfig::default());
     rig.assert_quiet();
 
-    let (pd, cq, mut made) = (rig.pd.clone(), rig.cq.handle(), None);
-    let _race = interpose::on_call(move |name| {
-        if name == "ibv_poll_cq" && made.is_none() {
-            let mut raw = raw_loopback(&pd, &cq);
-            let mut qp = pd.create_qp::<Rc>(&cq, QpConfig::default()).unwrap().into_init().unwrap();
-            let id = spy_on_id(|| qp.post_recv(99, ()).unwrap());
-            [1, 2, id].into_iter().for_each(|id| post_empty_write(&mut raw, id));
-            std::thread::sleep(4 * BRIEFLY);
-            made = Some((raw, qp));
-        }
-        None
+    let (pd, cq) = (rig.pd.clone(), rig.cq.handle());
+    let _race = during_next_poll(move || {
+        let mut raw = raw_loopback(&pd, &cq);
+        let mut qp = pd.create_qp::<Rc>(&cq, QpConfig::default()).unwrap().into_init().unwrap();
+        let id = spy_on_id(|| qp.post_recv(99, ()).unwrap());
+        [1, 2, id].into_iter().for_each(|id| post_empty_write(&mut raw, id));
+        (raw, qp)
     });
     let number = known.qp_num();
     let _renumber = interpose::on_poll(move |fetched| {

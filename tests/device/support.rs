@@ -117,6 +117,19 @@ pub fn ready<T: Connected, M: Mode>(qp: Qp<Init, T, M>, peer: &Endpoint) -> Qp<R
     qp.into_rtr(peer).unwrap().into_rts().unwrap()
 }
 
+/// Runs `act` as another thread might: after a poller has looked for new queue pairs, and before it
+/// fetches. What `act` makes lives as long as the guard.
+pub fn during_next_poll<T: 'static>(mut act: impl FnMut() -> T + 'static) -> interpose::Guard {
+    let mut made = None;
+    interpose::on_call(move |name| {
+        if name == "ibv_poll_cq" && made.is_none() {
+            made = Some(act());
+            std::thread::sleep(4 * BRIEFLY);
+        }
+        None
+    })
+}
+
 pub fn bytes(done: &Completion) -> &[u8] {
     done.buffer().expect("the request held a buffer")
 }
