@@ -16,12 +16,14 @@ $(OUT)/sysfs-%: make-sysfs
 	rm -rf $@.new && ./make-sysfs $* $@.new && rm -rf $@ && mv $@.new $@
 
 $(OUT)/selftest-%: tests/%.c $(wildcard tests/*.h) | $(LIBRARY)
-	$(CC) $(CFLAGS) -o $@ $< -libverbs -l$* $(LIBRARY)
+	$(CC) $(CFLAGS) -o $@ $< -libverbs $(or $(LIBRARIES),-l$*) $(LIBRARY)
+
+$(OUT)/selftest-doorbells: LIBRARIES = -lmlx5 -pthread
 
 $(OUT)/srq_race: cases/srq_race.c tests/rig.h $(LIBRARY)
 	$(CC) $(CFLAGS) -rdynamic -o $@ $< -libverbs -ldl $(LIBRARY)
 
-selftests: $(OUT)/selftest-mlx5 $(OUT)/selftest-efa
+selftests: $(OUT)/selftest-mlx5 $(OUT)/selftest-efa $(OUT)/selftest-doorbells
 
 # cppcheck reads no system header, but must know the list macros.
 lint:

@@ -1,6 +1,7 @@
 /* When the card runs: on a thread of its own, or when the program steps it. */
 #include <qpair_sim.h>
 #include <signal.h>
+#include <stdarg.h>
 #include <stdio.h>
 #include <time.h>
 
@@ -10,6 +11,23 @@ enum { SHORTEST_NAP_NS = 10000, LONGEST_NAP_NS = 320000 };
 
 static unsigned contexts;
 static bool thread_runs;
+
+bool lock_unless_held(void)
+{
+	return !pthread_mutex_lock(&sim_lock);
+}
+
+void die(const char *format, ...)
+{
+	char text[512];
+	va_list values;
+
+	va_start(values, format);
+	vsnprintf(text, sizeof(text), format, values);
+	va_end(values);
+	fprintf(stderr, "qpair-sim: %s\n", text);
+	abort();
+}
 
 uint64_t now_ns(void)
 {
@@ -55,10 +73,8 @@ void engine_attach(void)
 	pthread_sigmask(SIG_SETMASK, &all, &before);
 	int code = pthread_create(&thread, NULL, run, NULL);
 	pthread_sigmask(SIG_SETMASK, &before, NULL);
-	if (code) {
-		fprintf(stderr, "qpair-sim: cannot start the card's thread: %s\n", strerror(code));
-		abort();
-	}
+	if (code)
+		die("cannot start the card's thread: %s", strerror(code));
 	pthread_setname_np(thread, "qpair-sim");
 	pthread_detach(thread);
 	thread_runs = true;
@@ -82,7 +98,7 @@ static void in_parent(void)
 static void in_child(void)
 {
 	thread_runs = false;
-	pthread_mutex_unlock(&sim_lock);
+	sim_lock = (pthread_mutex_t)PTHREAD_ERRORCHECK_MUTEX_INITIALIZER_NP;
 }
 
 /* A child must not inherit the lock from a thread that it lacks. */

@@ -15,7 +15,36 @@ enum {
 	MAX_RD_ATOMIC = 16,
 	MAX_MESSAGE = 1 << 30,
 	BFREGS = 16,
+	MAX_THREAD_DOMAINS = 1024,
 	MASK_24 = 0xffffff,
+};
+
+/* What the settings choose. */
+struct mlx5_traits {
+	bool strict;
+	unsigned thread_domains;
+};
+extern struct mlx5_traits mlx5_traits;
+
+/* A doorbell page has four BlueFlame registers, of which the first two are for programs. */
+enum { UAR_BYTES = 4096, FIRST_REGISTER = 0x800, REGISTER_BYTES = 512, REGISTERS_PER_PAGE = 2 };
+
+struct bfreg {
+	unsigned users;
+	/* The latest doorbell, which may go on as a copy of its entry. */
+	pthread_t writer;
+	unsigned offset, length, written;
+	bool repeats_half, is_lone;
+	uint8_t entry[REGISTER_BYTES / 2];
+};
+
+struct uar {
+	uint8_t *at;
+	struct context *context;
+	unsigned index;
+	bool combines_writes;
+	struct bfreg registers[REGISTERS_PER_PAGE];
+	LIST_ENTRY(uar) link;
 };
 
 enum arming { DISARMED, ARMED_SOLICITED, ARMED };
@@ -26,6 +55,8 @@ struct cq {
 	uint32_t size, entry_size, produced, solicited_until;
 	bool overrun;
 	enum arming arming;
+	uint32_t rung; /* the arming record, as it was at the latest doorbell */
+	uint64_t unrung_ns;
 	LIST_ENTRY(cq) link;
 };
 
@@ -49,7 +80,7 @@ struct qp {
 	struct cq *send_cq, *recv_cq;
 	struct srq *srq;
 	uint8_t type;
-	bool signal_all, scatter_to_cqe;
+	bool signal_all, scatter_to_cqe, has_signatures;
 	uint32_t user_index, bfreg, *doorbell;
 	uint8_t *sq, *rq;
 	uint32_t sq_size, rq_size, rq_stride;
@@ -59,9 +90,9 @@ struct qp {
 	/* What the card holds. RESET clears it. */
 	struct {
 		struct ib_uverbs_query_qp_resp attr;
-		uint16_t sq_consumed, rq_consumed;
+		uint16_t sq_rung, sq_consumed, rq_consumed;
 		uint8_t timeouts, rnr_naks;
-		uint64_t retry_at;
+		uint64_t retry_at, unrung_ns;
 		bool timed_out, established;
 	} card;
 	LIST_HEAD(group_list, group) groups;
@@ -70,6 +101,9 @@ struct qp {
 
 extern LIST_HEAD(cq_list, cq) notifying_cqs;
 extern TAILQ_HEAD(qp_list, qp) all_qps;
+extern LIST_HEAD(uar_list, uar) uar_pages;
+
+struct bfreg *bfreg_of(const struct qp *qp);
 
 /* What the card does for the driver. */
 unsigned mlx5_run(void);
@@ -77,5 +111,8 @@ void qp_enter_error(struct qp *qp);
 void qp_flush(struct qp *qp);
 void cq_start(struct cq *cq);
 void cq_move(struct cq *cq, uint8_t *entries, uint32_t size);
+store_handler doorbell_store;
+void qp_demand_doorbell(const struct qp *qp);
+void cq_demand_doorbell(const struct cq *cq);
 
 #endif

@@ -41,7 +41,7 @@ int destroy_cq(struct call *call)
 
 	if (!cq)
 		return EINVAL;
-	out->comp_events_reported = cq->events_delivered;
-	out->async_events_reported = cq->async_delivered;
+	out->comp_events_reported = cq->events_delivered.count;
+	out->async_events_reported = cq->async_delivered.count;
 	return object_destroy(cq);
 }

@@ -14,7 +14,7 @@ struct efa_context {
 command efa_create_cq, efa_create_ah, efa_create_qp, efa_query_qp, efa_modify_qp, efa_destroy_qp;
 
 uint64_t mapping_offer(struct mapping *mapping, size_t size);
-void *mapping_take(uint64_t key, size_t size);
+void *mapping_take(struct context *context, uint64_t key, size_t size);
 bool mapping_give_back(const void *at);
 void mapping_withdraw(struct mapping *mapping);
 

@@ -28,10 +28,11 @@ static struct mapping *find(const void *at)
 	return mapping;
 }
 
-void *mapping_take(uint64_t key, size_t size)
+void *mapping_take(struct context *context, uint64_t key, size_t size)
 {
 	struct mapping *mapping = find(pointer(key));
 
+	(void)context;
 	if (!mapping || mapping->size != size)
 		return NULL;
 	mapping->taken = true;

@@ -39,5 +39,7 @@ unsigned mlx5_run(void)
 		finished += serve(qp);
 	LIST_FOREACH(cq, &notifying_cqs, link)
 		cq_notice_arming(cq);
+	if (mlx5_traits.strict)
+		watch_records();
 	return finished;
 }

@@ -1,7 +1,19 @@
 /* Contexts, and what the device says of itself. */
-#include <sys/mman.h>
-
 #include "driver.h"
+
+struct mlx5_traits mlx5_traits;
+
+static void read_settings(void)
+{
+	static const unsigned thread_domains[] = { MAX_THREAD_DOMAINS, 8, 0 };
+
+	mlx5_traits = (struct mlx5_traits){
+		.strict = SETTING("QPAIR_SIM_DOORBELLS", "records", "strict"),
+		.thread_domains = thread_domains[SETTING("QPAIR_SIM_THREAD_DOMAINS", "1024", "8", "0")],
+	};
+	if (mlx5_traits.strict)
+		trap_stores(doorbell_store);
+}
 
 static int get_context(struct call *call)
 {
@@ -10,9 +22,10 @@ static int get_context(struct call *call)
 	/* DEVX needs ioctls. libmlx5 then asks again without it. */
 	if (request->flags)
 		return EOPNOTSUPP;
+	read_settings();
 	*(struct mlx5_ib_alloc_ucontext_resp *)call->driver_out = (struct mlx5_ib_alloc_ucontext_resp){
 		.qp_tab_size = 1 << 18,
-		.bf_reg_size = 512,
+		.bf_reg_size = REGISTER_BYTES,
 		.tot_bfregs = BFREGS,
 		.cache_line_size = 64,
 		.max_sq_desc_sz = 2 * MAX_WQE_BYTES,
@@ -26,9 +39,9 @@ static int get_context(struct call *call)
 		.cmds_supp_uhw = MLX5_USER_CMDS_SUPP_UHW_CREATE_AH,
 		.log_uar_size = 12,
 		.num_uars_per_page = 1,
+		.num_dyn_bfregs = mlx5_traits.thread_domains,
 	};
-	/* The context counts the users of each doorbell register. */
-	return uverbs_get_context(call, BFREGS * sizeof(unsigned));
+	return uverbs_get_context(call, sizeof(struct mlx5_context));
 }
 
 static int query_device(struct call *call)
@@ -119,18 +132,12 @@ static int create_ah(struct call *call)
 	return uverbs_create_ah(call, sizeof(struct object));
 }
 
-/* Doorbell pages are ordinary memory that nobody reads: the card watches the doorbell records. */
-static void *map(uint64_t offset, size_t size)
-{
-	(void)offset;
-	return map_anonymous(size, PROT_READ | PROT_WRITE);
-}
-
 const struct model mlx5_model = {
 	.name = "mlx5",
 	.completion_vectors = 8,
 	.key_variant_bits = 8,
-	.map = map,
+	.map = map_uar,
+	.close = forget_uars,
 	.run = mlx5_run,
 	.commands = {
 		COMMAND(GET_CONTEXT) = get_context,
