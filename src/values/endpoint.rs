@@ -66,7 +66,8 @@ impl Endpoint {
     /// its [LID](Self::with_lid) on InfiniBand.
     ///
     /// It starts with an MTU of 1,024, read depths of 1, the default keys, and no access. Set
-    /// what the peer really has: a wrong MTU or Q_Key fails only later, or silently.
+    /// what the peer really has: a wrong MTU or Q_Key fails only later, or silently. An SRD queue
+    /// pair of this library has a random Q_Key, so send that along with its number.
     pub fn new(transport: TransportKind, qp_num: u32, psn: Psn) -> Result<Self> {
         if qp_num > MAX_QP_NUM {
             return Err(malformed(

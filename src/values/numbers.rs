@@ -3,7 +3,7 @@
 use std::fmt;
 use std::hash::{BuildHasher, RandomState};
 use std::str::FromStr;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use crate::error::{Error, ErrorKind, Result};
 use crate::values::text::{Quoted, is_noise};
@@ -111,10 +111,15 @@ bounded! {
     RnrRetry(u8) <= 7, "an RNR retry count";
 }
 
+/// Children that are forked from one parent have the same `RandomState`, so that is not enough.
+fn random_bits() -> u32 {
+    RandomState::new().hash_one((std::process::id(), SystemTime::now())) as u32
+}
+
 impl Psn {
     /// An unpredictable one, so that packets of an earlier connection do not fit the next.
     pub fn random() -> Self {
-        Self(RandomState::new().hash_one(()) as u32 & 0xff_ffff)
+        Self(random_bits() & 0xff_ffff)
     }
 }
 
@@ -207,15 +212,21 @@ impl PKey {
     }
 }
 
-/// The key that a datagram must carry for a UD queue pair to take it.
+/// The key that a datagram must carry for a UD or SRD queue pair to take it.
 #[doc(alias = "qkey")]
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct QKey(u32);
 
 impl QKey {
-    /// What queue pairs have unless another is set. It is the one that rdma_cm uses.
+    /// What UD queue pairs have unless another is set. It is the one that rdma_cm uses.
     #[doc(alias = "RDMA_UDP_QKEY")]
     pub const DEFAULT: Self = Self(0x0123_4567);
+
+    /// An unpredictable one, so that what was sent to an earlier queue pair with the same number
+    /// does not fit this one. An SRD queue pair gets one at each step from RESET to INIT.
+    pub fn random() -> Self {
+        Self(random_bits() >> 1)
+    }
 
     /// Refuses a key with the top bit, which is privileged.
     pub fn new(value: u32) -> Result<Self> {

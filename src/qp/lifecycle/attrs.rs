@@ -187,7 +187,14 @@ attributes! {
         connected Reset -> Init, Init -> Init, Init -> Rtr, Rtr -> Rts, Rts -> Rts, Sqd -> Rts, Sqd -> Sqd;
         Uc Sqe -> Rts.
 
-    /// The key that incoming datagrams must carry. The default is [`QKey::DEFAULT`].
+    /// The key that incoming datagrams must carry.
+    ///
+    /// On SRD the default is [random](QKey::random), and new after each RESET. So nothing that was
+    /// addressed to an earlier queue pair with this number arrives here.
+    ///
+    /// On UD the default is [`QKey::DEFAULT`], since replies, multicast groups and rdma_cm need a
+    /// key that all share. A datagram for an earlier queue pair with this number therefore does
+    /// arrive. If your peers learn the key from your endpoint, set a random one to prevent that.
     qkey(QKey):
         connectionless Reset -> Init, Init -> Init, Init -> Rtr, Rtr -> Rts, Rts -> Rts,
             Sqd -> Rts, Sqd -> Sqd, Sqe -> Rts.

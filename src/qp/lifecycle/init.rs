@@ -16,7 +16,11 @@ impl Core {
         }
         let port = *settings.port.get_or_insert(self.addressing.device().port());
         settings.pkey.get_or_insert(PKeyChoice::Index(0));
-        if self.addressing.endpoint().transport.is_connectionless() {
+        if self.is(TransportKind::Srd) {
+            // Numbers are used again, and only the key tells this life from an earlier one.
+            settings.qkey.get_or_insert_with(QKey::random);
+        } else if self.is(TransportKind::Ud) {
+            // Replies, multicast groups and rdma_cm rely on a key that all share.
             settings.qkey.get_or_insert(QKey::DEFAULT);
         } else {
             settings.access.get_or_insert(self.possible_access());

@@ -1,6 +1,7 @@
 //! EFA's SRD.
 
 mod failures;
+mod lives;
 mod pages;
 mod states;
 mod traffic;
