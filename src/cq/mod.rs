@@ -279,16 +279,17 @@ impl Cq {
     ///
     /// # Errors
     /// [`LimitExceeded`](crate::ErrorKind::LimitExceeded) above the device's `max_cqe`, or
-    /// [`Unsupported`](crate::ErrorKind::Unsupported) where the driver cannot resize a CQ, as on
-    /// EFA. The CQ is then as it was.
+    /// [`Unsupported`](crate::ErrorKind::Unsupported) on any provider but mlx4, mlx5, mthca, rxe,
+    /// hfi1 and ipath: the others cannot resize a CQ, or not safely. The CQ is then as it was.
     #[doc(alias = "ibv_resize_cq")]
     pub fn grow(&mut self, capacity: u32) -> Result<()> {
         let Some(more @ 1..) = capacity.checked_sub(self.capacity()) else { return Ok(()) };
         let Shared { handle, device, .. } = &*self.handle.0;
         check_limit("the CQ's capacity", capacity, 1, "max_cqe", device.info().max_cqe)?;
+        let what = format!("grow a CQ of {} to {capacity} on {}", self.capacity(), device.name());
+        device.require_usable()?;
+        device.check_resize(capacity, &what)?;
         handle.resize(capacity as i32).map_err(|errno| {
-            let what =
-                format!("grow a CQ of {} to {capacity} on {}", self.capacity(), device.name());
             if errno.0 != libc::EOPNOTSUPP {
                 return device.cannot_create(
                     Object::Cq(Object::queue_bytes(capacity, 0, 0)),

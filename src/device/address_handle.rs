@@ -7,7 +7,7 @@ use super::route::{ResolvedPath, path_failure};
 use crate::device::{Object, Pd};
 use crate::error::{Error, Result};
 use crate::sys::{self, ibv_send_wr__bindgen_ty_2__bindgen_ty_3 as UdFields};
-use crate::values::{Mtu, QKey};
+use crate::values::{Gid, Mtu, QKey};
 
 pub(crate) const MULTICAST_QP: u32 = 0xff_ffff;
 
@@ -57,6 +57,13 @@ impl AddressHandle {
             match path_failure(&route.source, &route.path, errno) {
                 Some((kind, cause)) => {
                     Error::new(kind, format!("cannot {what}: {errno}. {cause}")).with_errno(errno)
+                }
+                None if errno.0 == libc::EINVAL && pd.device.quirks().refuses_other_zones => {
+                    let to = Gid::from(route.path.grh.dgid.octets());
+                    pd.device.cannot_create(Object::AddressHandle, what, errno).and(format_args!(
+                        "EFA refuses in this way a peer in another availability zone, and a GID \
+                         that is no EFA's. Check where {to} is"
+                    ))
                 }
                 None => pd.device.cannot_create(Object::AddressHandle, what, errno),
             }

@@ -2,9 +2,10 @@
 
 use std::fmt::Display;
 
+use super::quirks::Resizing;
 use crate::device::Device;
 use crate::error::host::{self, Need, OBJECTS};
-use crate::error::{Error, ErrorKind};
+use crate::error::{Error, ErrorKind, Result};
 use crate::sys::{self, Errno, live_handles};
 
 /// What was to be made. The numbers are bytes of memory; for a queue, a generous estimate.
@@ -21,6 +22,9 @@ pub(crate) enum Object {
 
 /// The kernel keeps a few objects of each kind for itself.
 const KERNEL_SHARE: usize = 16;
+
+const PAGES: &str = "EFA also limits the number of pages that are registered, in one region and \
+    in all together. Huge pages need far fewer: see `Allocation::huge`";
 
 impl Object {
     /// About the most bytes that a driver takes for a queue of `depth` entries, each with `sges`
@@ -46,6 +50,22 @@ impl Object {
 }
 
 impl Device {
+    /// Refuses to resize a CQ to `capacity` where that could break it. `what` follows "cannot".
+    pub(crate) fn check_resize(&self, capacity: u32, what: impl Display) -> Result<()> {
+        let cause = match self.quirks().resizing {
+            Resizing::Safe => return Ok(()),
+            Resizing::UnmapsFirst => {
+                let bytes = Object::queue_bytes(capacity, 0, 0);
+                let no_room = |errno| self.cannot_create(Object::Cq(bytes), what, errno);
+                return sys::os::try_mapping(bytes as usize).map_err(no_room);
+            }
+            Resizing::Unknown => "cannot resize a CQ, or is not known to do so safely".into(),
+            Resizing::Unsafe(fault) => format!("cannot resize a CQ safely, since {fault}"),
+        };
+        let message = format!("cannot {what}: the driver {cause}. Make a larger one");
+        Err(Error::new(ErrorKind::Unsupported, message).with_errno(Errno(libc::EOPNOTSUPP)))
+    }
+
     /// The error for a failed attempt to make `object`. `what` follows "cannot".
     #[cold]
     pub(crate) fn cannot_create(&self, object: Object, what: impl Display, errno: Errno) -> Error {
@@ -77,6 +97,11 @@ impl Device {
             let text = format!("{limit}, and this process holds {held}. Drop or reuse some");
             return Error::diagnosed(what, errno, (ErrorKind::LimitExceeded, text));
         }
-        Error::os(what, errno).and(format_args!("{limit}; `rdma resource` shows what others hold"))
+        let error = Error::os(what, errno);
+        match (object, errno.0) {
+            (Object::Region(_), libc::ENOMEM) if self.quirks().has_page_budget => error.and(PAGES),
+            _ => error,
+        }
+        .and(format_args!("{limit}; `rdma resource` shows what others hold"))
     }
 }

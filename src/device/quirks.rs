@@ -18,8 +18,26 @@ pub(crate) enum OrphanedCompletion {
     ReadsFreedMemory,
 }
 
+/// What `ibv_resize_cq` does to a CQ, when it succeeds and when it fails.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub(crate) enum Resizing {
+    /// The provider has no such call, or nobody has read it.
+    #[default]
+    Unknown,
+    /// The old ring is given up only once the new one works. mlx4 and mlx5: `mlx5_resize_cq`.
+    /// mthca: `mthca_resize_cq`.
+    Safe,
+    /// The old ring is unmapped first, and there is none if mapping the new one fails.
+    /// rxe: `rxe_resize_cq`. hfi1verbs and ipathverbs: `hfi1_resize_cq`.
+    UnmapsFirst,
+    /// A later poll can use freed memory, as the text says. bnxt_re: `bnxt_re_resize_cq`.
+    /// irdma: `irdma_clean_cqes`.
+    Unsafe(&'static str),
+}
+
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Quirks {
+    pub resizing: Resizing,
     pub orphaned_completion: OrphanedCompletion,
     /// RESET rewinds the provider's record of requests under their unpolled completions.
     /// EFA: `efa_qp_init_indices`. qedr: `qelr_reset_qp_hwq_info`.
@@ -62,6 +80,20 @@ pub(crate) struct Quirks {
     pub repeats_binds: bool,
     /// The poll copies small messages to the receive's address. hns: `handle_recv_inl_data`.
     pub copies_small_receives: bool,
+    /// With more inline bytes, every send entry is twice as large. EFA: `efa_calc_sq_wqe_size`.
+    pub cheap_inline_limit: Option<u32>,
+    /// A device pointer is pinned by the card's own driver, and by no peer-memory module. That pins
+    /// whole device pages, and only the iova tells the offset in the first. EFA: `nvmem_get` and
+    /// `efa_register_mr` in AWS's amzn-drivers.
+    pub pins_device_memory_itself: bool,
+    /// The card limits the number of registered pages. EFA: its maintainers, on libfabric's tracker.
+    pub has_page_budget: bool,
+    /// A region cannot have a right whose operation the card lacks. EFA: `efa_alloc_mr`.
+    pub refuses_unusable_rights: bool,
+    /// An address handle for another availability zone gives EINVAL. EFA: libfabric's `efa_ah.c`.
+    pub refuses_other_zones: bool,
+    /// Its reliable transport is SRD, and it has no RC. EFA: `efa_qp_validate_attr`.
+    pub has_srd_for_rc: bool,
     pub query: QueryHabits,
 }
 
@@ -96,10 +128,12 @@ impl Quirks {
         const BNXT_RE: u32 = 0x14e4;
         const HNS: u32 = 0x19e5;
         const IONIC: u32 = 0x1dd8;
+        const HFI1: u32 = 0x1175;
 
         let mut quirks = Self::default();
         match vendor_id {
             RXE => {
+                quirks.resizing = Resizing::UnmapsFirst;
                 quirks.keeps_stale_completions_apart = true;
                 quirks.resume_needs_doorbell = true;
                 quirks.late_receives_need_modify = true;
@@ -108,6 +142,7 @@ impl Quirks {
                 quirks.queues_are_kernel_memory = true;
             }
             MELLANOX | MELLANOX_PCI => {
+                quirks.resizing = Resizing::Safe;
                 quirks.keeps_stale_completions_apart = true;
                 quirks.may_run_without_locks = true;
             }
@@ -118,6 +153,12 @@ impl Quirks {
                 quirks.refuses_unsignaled_sends = true;
                 quirks.refuses_solicited = true;
                 quirks.truncates_receive_lengths = true;
+                quirks.cheap_inline_limit = Some(32);
+                quirks.pins_device_memory_itself = true;
+                quirks.has_page_budget = true;
+                quirks.refuses_unusable_rights = true;
+                quirks.refuses_other_zones = true;
+                quirks.has_srd_for_rc = true;
             }
             QEDR => {
                 quirks.orphaned_completion = OrphanedCompletion::ReadsFreedMemory;
@@ -125,6 +166,9 @@ impl Quirks {
                 quirks.reset_needs_error_first = true;
             }
             IRDMA => {
+                quirks.resizing = Resizing::Unsafe(
+                    "irdma then keeps the completions of a destroyed queue pair, and polls them",
+                );
                 quirks.cannot_reuse_after_reset = true;
                 quirks.flushes_on_sqd = true;
                 quirks.strands_late_requests = true;
@@ -134,6 +178,8 @@ impl Quirks {
                 quirks.query.misreports_port = true;
             }
             BNXT_RE => {
+                quirks.resizing =
+                    Resizing::Unsafe("bnxt_re frees the CQ's memory if the kernel refuses");
                 quirks.flushes_without_event = true;
                 quirks.lacks_advertised_windows = true;
                 quirks.query.adds_read_and_write = true;
@@ -145,6 +191,7 @@ impl Quirks {
                 quirks.query.misreports_pkey_index = true;
                 quirks.query.forces_shortest_rnr_timer = true;
             }
+            HFI1 => quirks.resizing = Resizing::UnmapsFirst,
             IONIC => quirks.flushes_without_event = true,
             _ => {}
         }

@@ -3,6 +3,7 @@
 use std::fmt;
 use std::net::Ipv6Addr;
 
+use super::efa;
 use crate::error::{Error, ErrorKind};
 use crate::kinds::{RequestKind, Status};
 
@@ -41,8 +42,9 @@ impl fmt::Display for FailedPath {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         /// The longest payload that is sure to fit a standard Ethernet frame of 1,500 bytes.
         const STANDARD_PAYLOAD: u32 = 1404;
-        let (from, to, mtu) =
-            (self.from.to_canonical(), self.to.to_canonical(), 1 << self.mtu_log2);
+        let from = self.from.to_canonical();
+        let to = self.to.to_canonical();
+        let mtu = 1 << self.mtu_log2;
         if self.lid == 0 {
             write!(f, "The path leads from {from} to {to}, with an MTU of {mtu}.")?;
         } else {
@@ -113,6 +115,9 @@ impl fmt::Display for CompletionError {
         }
         f.write_str(". ")?;
         self.path.iter().try_for_each(|path| write!(f, "{path} "))?;
+        if let Some(cause) = efa::cause(self.status(), self.vendor_error) {
+            write!(f, "On EFA that code says that {cause}. ")?;
+        }
         f.write_str(self.status().hint())
     }
 }

@@ -1,6 +1,7 @@
 //! The common error type. Posts, transitions and completions have their own, which convert into it.
 
 mod completion;
+mod efa;
 pub(crate) mod host;
 mod post;
 mod refused;

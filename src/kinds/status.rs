@@ -100,9 +100,8 @@ statuses! {
         "The peer did not answer the request. Check the peer and the link, and on EFA that the \
          security group allows all traffic to and from itself.";
     General = sys::IBV_WC_GENERAL_ERR, "general error",
-        "The provider gives no reason. Look up the vendor's error code, and read `dmesg`. On EFA, \
-         0x7 is a wrong key, range or right, and 0xe means that the peer must hold an address \
-         handle for the requester.";
+        "The provider gives no reason. Look up the vendor's error code, and read `dmesg`. An old \
+         libefa reports several causes this way, which the request's error then names.";
     RemoteQpMissing = sys::IBV_WC_REM_INV_RD_REQ_ERR, "no such queue pair at the peer",
         "On SRD, the peer has no ready queue pair with that number and Q_Key. Check that it is \
          alive and in RTR or RTS, and that the address handle is of its current endpoint.";

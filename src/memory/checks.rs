@@ -25,12 +25,29 @@ pub(super) fn check_len(pd: &Pd, len: usize) -> Result<()> {
 
 /// `natural` is the memory's pointer, or its offset in a dma-buf.
 pub(super) fn check_address(iova: u64, natural: u64, len: usize) -> Result<()> {
-    let (page, highest) = (page_size() as u64, iova.max(natural));
+    let highest = iova.max(natural);
     if highest.checked_add(len as u64).is_none() {
         return Err(Error::invalid(format!(
             "cannot register {len} bytes at {highest:#x}: they run past the last address"
         )));
     }
+    check_within_page(iova, natural, page_size() as u64)
+}
+
+/// Another offset in the device's page would shift every transfer, and nothing would report it.
+pub(super) fn check_device_address(pd: &Pd, iova: u64, pointer: u64, len: usize) -> Result<()> {
+    // NVIDIA's pages, and those that AWS's Neuron driver takes for a large and aligned range.
+    const GPU_PAGE: u64 = 64 << 10;
+    const HUGE_PAGE: u64 = 2 << 20;
+    const LARGE: usize = 256 << 20;
+    if !pd.device.quirks().pins_device_memory_itself {
+        return Ok(());
+    }
+    let may_be_huge = len >= LARGE && (pointer | len as u64) % HUGE_PAGE == 0;
+    check_within_page(iova, pointer, if may_be_huge { HUGE_PAGE } else { GPU_PAGE })
+}
+
+fn check_within_page(iova: u64, natural: u64, page: u64) -> Result<()> {
     if iova % page != natural % page {
         return Err(Error::invalid(format!(
             "cannot register memory at {natural:#x} under the address (iova) {iova:#x}: the two \
@@ -101,7 +118,9 @@ fn ram_limits() -> Vec<(u64, String)> {
 }
 
 pub(super) fn explain(pd: &Pd, source: &Source, errno: Errno) -> Error {
-    let (name, len) = (pd.device.name(), source.len);
+    let name = pd.device.name();
+    let len = source.len;
+    let quirks = pd.device.quirks();
     let (what, pinned) = match source.origin {
         Origin::DmaBuf { .. } | Origin::Unknown => ("a dma-buf".into(), 0),
         Origin::DevicePointer => (format!("{len} bytes of device memory"), 0),
@@ -109,7 +128,13 @@ pub(super) fn explain(pd: &Pd, source: &Source, errno: Errno) -> Error {
     };
     let what = format!("register {what} with {name}");
     let cause = match (errno.0, &source.origin) {
-        (libc::EFAULT, Origin::DevicePointer) => Some(unknown_pointer()),
+        (libc::EFAULT, Origin::DevicePointer) => Some(unknown_pointer(pd)),
+        (libc::EOPNOTSUPP, _) if quirks.refuses_unusable_rights => {
+            let cause = "EFA refuses `Access::READ` or `Access::WRITE` where the instance type or \
+                the kernel's driver lacks that operation: leave it out. A dma-buf needs Linux 5.16 \
+                or AWS's driver, and rdma-core 38";
+            Some((ErrorKind::Unsupported, cause.into()))
+        }
         (libc::EFAULT, Origin::Pointer) if is_shared_read_only(source.start().addr()) => {
             let cause = "They are in a shared mapping without write permission, which this kernel \
                 did not pin. Map the file privately (MAP_PRIVATE), or use a newer kernel";
@@ -123,8 +148,12 @@ pub(super) fn explain(pd: &Pd, source: &Source, errno: Errno) -> Error {
     }
 }
 
-fn unknown_pointer() -> (ErrorKind, String) {
+fn unknown_pointer(pd: &Pd) -> (ErrorKind, String) {
     let module = match Path::new("/sys/module/nvidia_peermem").exists() {
+        _ if pd.device.quirks().pins_device_memory_itself => {
+            "On EFA a GPU's pointer needs AWS's own efa driver, from the EFA installer, and not \
+             nvidia_peermem. Check that, and that the range lies within one allocation"
+        }
         true => "nvidia_peermem is loaded; check that the range lies within one allocation",
         false => "A CUDA pointer needs the module nvidia_peermem, which is not loaded; load it",
     };

@@ -46,6 +46,9 @@ impl MrConfig {
     ///
     /// It must lie as far into its page as the memory does. [`Allocation::new`](crate::Allocation::new)
     /// starts at a page, so there any multiple of the page size will do. A `Vec` seldom does.
+    ///
+    /// For a [device pointer](crate::Pd::register_device_pointer) on EFA, the page is the device's:
+    /// 64 KiB, or 2 MiB for an aligned range of 256 MiB or more.
     #[doc(alias("ibv_reg_mr_iova", "ibv_reg_mr_iova2"))]
     pub fn iova(self, iova: u64) -> Self {
         Self { iova: Some(iova), ..self }

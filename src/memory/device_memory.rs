@@ -47,7 +47,8 @@ impl Sealed for DmaBuf {
 
 impl Pd {
     /// Registers `len` bytes of device memory by their address, such as a pointer from
-    /// `cudaMalloc`. The kernel needs a module that can pin them, such as `nvidia_peermem`.
+    /// `cudaMalloc`. The kernel needs a module that can pin them: `nvidia_peermem`, or on EFA
+    /// AWS's own driver.
     ///
     /// `owner` is whatever keeps the memory allocated. [`Region::deregister`] gives it back, and
     /// [`Region::register_with`] adds further NICs.

@@ -77,7 +77,8 @@ impl Registration {
         writers: Writers,
         config: MrConfig,
     ) -> Result<Self> {
-        let (start, len) = (source.start(), source.registered_len());
+        let start = source.start();
+        let len = source.registered_len();
         let natural = match source.origin {
             Origin::DmaBuf { offset, .. } => offset,
             Origin::Unknown => return Err(checks::cannot_register_again()),
@@ -86,6 +87,9 @@ impl Registration {
         let address = config.iova.unwrap_or(natural);
         checks::check_len(pd, source.len)?;
         checks::check_address(address, natural, len)?;
+        if matches!(source.origin, Origin::DevicePointer) {
+            checks::check_device_address(pd, address, natural, len)?;
+        }
         checks::check_ram(source)?;
         let mut flags = writers.flags(pd, config)?;
         if matches!(source.origin, Origin::Allocation | Origin::Pointer) {

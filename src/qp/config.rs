@@ -76,6 +76,8 @@ impl QpConfig {
     }
 
     /// The longest `&[u8]` that can be sent. The default is 64, or less if the device has less.
+    ///
+    /// On EFA the default is 32. Some cards take more, and then every send entry is twice as large.
     #[doc(alias = "max_inline_data")]
     pub fn max_inline(self, bytes: u32) -> Self {
         Self { max_inline: Some(bytes), ..self }
@@ -174,12 +176,13 @@ pub(super) fn check_config(
             check_limit(setting, depth, 0, limit_name, limit)?;
             Ok(if transport == TransportKind::Rc { depth as u8 } else { 0 })
         };
+    let default_inline = pd.device.quirks().cheap_inline_limit.unwrap_or(DEFAULT_INLINE);
     Ok(QpInfo {
         send_depth: config.send_depth,
         recv_depth,
         max_send_sge: config.max_send_sge,
         max_recv_sge,
-        max_inline: config.max_inline.unwrap_or(DEFAULT_INLINE),
+        max_inline: config.max_inline.unwrap_or(default_inline),
         mtu: config.max_mtu,
         initiator_depth: read_depth(
             "initiator_depth",

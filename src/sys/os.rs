@@ -59,3 +59,17 @@ pub(crate) fn interface_name(index: u32) -> Option<String> {
     }
     Some(CStr::from_bytes_until_nul(&name).ok()?.to_string_lossy().into())
 }
+
+/// Finds out whether `len` more bytes could be mapped now.
+pub(crate) fn try_mapping(len: usize) -> Result<(), Errno> {
+    let flags = libc::MAP_SHARED | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE;
+    // SAFETY: a new mapping overlaps nothing, and nobody else knows of it when it is unmapped.
+    unsafe {
+        let start = libc::mmap(null_mut(), len, libc::PROT_NONE, flags, -1, 0);
+        if start == libc::MAP_FAILED {
+            return Err(Errno::last());
+        }
+        libc::munmap(start, len);
+    }
+    Ok(())
+}

@@ -7,9 +7,11 @@
 mod check;
 mod completions;
 mod efa;
+mod efa_refusals;
 mod imitated;
 mod mlx5;
 mod qedr;
+mod resizing;
 #[cfg(feature = "efa")]
 mod srd;
 

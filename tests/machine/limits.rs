@@ -297,3 +297,17 @@ fn a_pool_takes_huge_pages_on_request() {
     drop(pool);
     assert_eq!(free_pages().trim(), "2");
 }
+
+/// librxe unmaps the old ring before it maps the new one, and a poll then needs one of them.
+#[test]
+fn a_cq_that_has_no_address_space_to_grow_into_stays_whole() {
+    if in_child(|_| ()) {
+        let mut rig = Rig::with_capacity(128);
+        let error = with_spare_address_space(256 << 10, || rig.cq.grow(30_000)).unwrap_err();
+        let (mut a, mut b) = rig.pair();
+        rig.assert_delivers(&mut a, &mut b);
+        assert_mentions(&error, &["grow a CQ", "address space"]);
+        rig.cq.grow(30_000).unwrap();
+        rig.assert_delivers(&mut a, &mut b);
+    }
+}

@@ -92,7 +92,7 @@ fn a_peer_s_failure_fails_one_request_and_not_the_queue_pair() {
     if has(Need::SrdRead) {
         a.qp.post(0, Request::read_from(a.rig.buffer(b"x"), anywhere(), &a.to_peer)).unwrap();
         // The status is `RemoteAccess`, or with an old libefa `General`.
-        assert_mentions(&status(&a.rig.next()).hint(), &["key, range or right"]);
+        assert_mentions(&a.rig.next().result().unwrap_err(), &["key, range or right"]);
     }
     assert_eq!(a.qp.query_state().unwrap(), QpState::Rts);
     a.assert_reaches(&mut b);
