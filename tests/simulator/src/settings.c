@@ -7,6 +7,7 @@
 #include "sim.h"
 
 const struct model *model;
+struct arming_traits arming_traits;
 char sysfs[PATH_MAX];
 
 unsigned setting(const char *variable, const char *const *choices)
@@ -23,6 +24,11 @@ unsigned setting(const char *variable, const char *const *choices)
 	_Exit(2);
 }
 
+unsigned reading(const char *variable, const char *const *choices)
+{
+	return getenv(variable) ? setting(variable, choices) : SETTING("QPAIR_SIM_READINGS", "worse", "other");
+}
+
 /* Points libibverbs at the tree that was built beside this library. */
 __attribute__((constructor)) static void choose_card(void)
 {
@@ -35,6 +41,8 @@ __attribute__((constructor)) static void choose_card(void)
 	fabric.roce = card == MLX5;
 	fabric.infiniband = card == MLX5_IB;
 	fabric.port_count = 1 + SETTING("QPAIR_SIM_DEVICES", "1", "2");
+	arming_traits.reports_old_entries = READING("QPAIR_SIM_ARMING", "new", "any");
+	arming_traits.counts_while_unread = READING("QPAIR_SIM_EARLY_ARMING", "ignored", "counts");
 	char *library = dladdr(&fabric, &self) ? realpath(self.dli_fname, NULL) : NULL;
 	snprintf(sysfs, sizeof(sysfs), "%s/sysfs-%s/%u", library ? dirname(library) : ".", cards[card],
 		 fabric.port_count);

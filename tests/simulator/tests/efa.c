@@ -3,11 +3,13 @@
 
 #include "selftest.h"
 
-/* rdma-core 44 has no RDMA write on EFA, nor this name for it. */
+/* rdma-core 44 has no RDMA write on EFA, nor names for what came with it. */
+enum { CAPS_UNSOLICITED = 1 << 4, QP_UNSOLICITED = 1, QP_INLINE_WRITE = 2, WIDE_INLINE = 80, MISMATCH = 18 };
 enum { CAPS_RDMA_WRITE = 1 << 3, BAD_ADDRESS = 7, UNKNOWN_PEER = 14, BURST = 64 };
 
 static struct ibv_ah *ah;
-static bool reads, writes;
+static bool reads, writes, unsolicited, wide;
+static uint8_t srd_flags;
 
 static struct ibv_ah *address_of(struct ibv_pd *from, struct ibv_context *to)
 {
@@ -34,11 +36,11 @@ static void start(struct ibv_qp *qp, uint8_t rnr_retry)
 static struct ibv_qp *new_qp(struct ibv_pd *in, struct ibv_cq *on, enum ibv_qp_type type, uint8_t rnr_retry)
 {
 	struct ibv_qp_init_attr_ex attr = {
-		.send_cq = on, .recv_cq = on, .qp_type = type, .cap = { BURST, BURST, 2, 2, 32 },
+		.send_cq = on, .recv_cq = on, .qp_type = type, .cap = { BURST, BURST, 2, 2, srd_flags & QP_INLINE_WRITE ? WIDE_INLINE : 32 },
 		.comp_mask = IBV_QP_INIT_ATTR_PD | IBV_QP_INIT_ATTR_SEND_OPS_FLAGS, .pd = in,
 		.send_ops_flags = IBV_QP_EX_WITH_SEND_WITH_IMM,
 	};
-	struct efadv_qp_init_attr srd = { .driver_qp_type = EFADV_QP_DRIVER_TYPE_SRD };
+	struct efadv_qp_init_attr srd = { .driver_qp_type = EFADV_QP_DRIVER_TYPE_SRD, .reserved = { srd_flags } };
 
 	if (type != IBV_QPT_UD)
 		attr.send_ops_flags |= (reads ? IBV_QP_EX_WITH_RDMA_READ : 0) |
@@ -50,13 +52,26 @@ static struct ibv_qp *new_qp(struct ibv_pd *in, struct ibv_cq *on, enum ibv_qp_t
 	return qp;
 }
 
+static bool changes_numbers(void)
+{
+	return is_set("QPAIR_SIM_EFA_QP_NUMBERS", "changing");
+}
+
+static bool flushes_at_destroy(void)
+{
+	return is_set("QPAIR_SIM_EFA_FLUSH", "destroy");
+}
+
 static void new_pair(enum ibv_qp_type type, uint8_t rnr_retry)
 {
+	uint32_t before = a ? a->qp_num : UINT32_MAX;
+
 	if (a)
 		CHECK(!ibv_destroy_qp(a) && !ibv_destroy_qp(b));
 	a = new_qp(pd, cq, type, rnr_retry);
 	b = new_qp(pd, cq, type, rnr_retry);
-	CHECK(a->qp_num == 0 && b->qp_num == 1);
+	CHECK(a->qp_num % 256 == 0 && b->qp_num % 256 == 1);
+	CHECK(before == UINT32_MAX || (a->qp_num != before) == changes_numbers());
 }
 
 static int try_send(uint32_t qkey, uint32_t length, unsigned flags)
@@ -96,6 +111,7 @@ static void sends(uint32_t offset)
 		struct ibv_wc wc = expect_both(IBV_WC_SUCCESS, IBV_WC_SUCCESS);
 		CHECK(wc.byte_len == offset + length && wc.imm_data == length && wc.wc_flags == IBV_WC_WITH_IMM);
 		CHECK(wc.qp_num == b->qp_num && wc.src_qp == a->qp_num);
+		CHECK(!offset || !sink[0] == is_other("QPAIR_SIM_EFA_GRH", "untouched"));
 		check_sink(offset, length);
 	}
 }
@@ -132,30 +148,23 @@ static void datagram_faults(void)
 	expect_both(IBV_WC_SUCCESS, IBV_WC_LOC_LEN_ERR);
 	post_send(AREA + 1);
 	expect(SEND_ID, IBV_WC_LOC_PROT_ERR);
-	CHECK(state_of(a) == IBV_QPS_SQE);
+	CHECK(state_of(a) == (is_set("QPAIR_SIM_EFA_SEND_FAULT", "sqe") ? IBV_QPS_SQE :
+			      is_other("QPAIR_SIM_EFA_SEND_FAULT", "survive") ? IBV_QPS_RTS : IBV_QPS_ERR));
 	CHECK(!change(a, IBV_QPS_RESET, 0, 0));
 	start(a, 0);
 	short_send();
 }
 
-static void events(void)
+static void lost_send(void)
 {
-	for (int round = 0; round < 5; round++) {
-		CHECK(!ibv_req_notify_cq(cq, 0) && !has_completion_event());
-		post_send(8);
-		CHECK(has_completion_event() && !has_completion_event());
-		/* The poll writes over the arming, which must count all the same. */
-		CHECK(!ibv_req_notify_cq(cq, 0));
-		expect(SEND_ID, IBV_WC_SUCCESS);
-		CHECK(has_completion_event());
-	}
+	post_send(8);
 }
 
 static void flushing(void)
 {
 	post_recv(AREA);
 	CHECK(!change(b, IBV_QPS_ERR, 0, 0));
-	bool late = is_set("QPAIR_SIM_EFA_FLUSH", "destroy");
+	bool late = flushes_at_destroy();
 	if (!late)
 		expect(RECV_ID, IBV_WC_WR_FLUSH_ERR);
 	expect_nothing();
@@ -265,6 +274,35 @@ static void one_sided(void)
 	}
 }
 
+/* An inline write of as much as a wide entry holds, to a queue pair with no receive. */
+static void unsolicited_and_wide(void)
+{
+	srd_flags = QP_UNSOLICITED | QP_INLINE_WRITE;
+	new_pair(IBV_QPT_DRIVER, 0);
+	struct ibv_qp_ex *qp = ibv_qp_to_qp_ex(a);
+	for (unsigned i = 0; i < 3 * BURST; i++) {
+		refill();
+		ibv_wr_start(qp);
+		qp->wr_id = SEND_ID;
+		qp->wr_flags = IBV_SEND_SIGNALED;
+		ibv_wr_rdma_write_imm(qp, sink_mr->rkey, (uintptr_t)sink, i);
+		ibv_wr_set_inline_data(qp, source, WIDE_INLINE);
+		ibv_wr_set_ud_addr(qp, ah, b->qp_num, QKEY);
+		CHECK(!ibv_wr_complete(qp));
+		for (int both = 0; both < 2; both++) {
+			struct ibv_wc wc = next_completion(cq);
+			CHECK(wc.status == IBV_WC_SUCCESS);
+			CHECK(wc.opcode == IBV_WC_RDMA_WRITE || (!wc.wr_id && wc.imm_data == i && wc.byte_len == WIDE_INLINE));
+		}
+		check_sink(0, WIDE_INLINE);
+	}
+	srd_flags = 0;
+	CHECK(!ibv_destroy_qp(b));
+	b = new_qp(pd, cq, IBV_QPT_DRIVER, 0);
+	post_rdma(IBV_WR_RDMA_WRITE_WITH_IMM, sink_mr, source_mr, 8);
+	CHECK(next_completion(cq).vendor_err == MISMATCH);
+}
+
 /* Each device counts its QPs from 0, and answers a read only if it has a handle for the reader. */
 static void two_devices(void)
 {
@@ -295,6 +333,9 @@ static void open_device(void)
 	CHECK(!efadv_query_device(pd->context, &device, sizeof(device)));
 	reads = device.device_caps & EFADV_DEVICE_ATTR_CAPS_RDMA_READ;
 	writes = device.device_caps & CAPS_RDMA_WRITE;
+	unsolicited = device.device_caps & CAPS_UNSOLICITED;
+	wide = device.reserved[0] == WIDE_INLINE;
+	CHECK(!unsolicited || !is_set("QPAIR_SIM_EFA_UNSOLICITED", "0"));
 	CHECK(reads == !is_set("QPAIR_SIM_EFA_RDMA", "none") && !(writes && getenv("QPAIR_SIM_EFA_RDMA")));
 	source_mr = ibv_reg_mr(pd, source, AREA, reads ? IBV_ACCESS_REMOTE_READ : 0);
 	sink_mr = ibv_reg_mr(pd, sink, AREA, IBV_ACCESS_LOCAL_WRITE | (writes ? IBV_ACCESS_REMOTE_WRITE : 0));
@@ -315,7 +356,7 @@ int main(void)
 	device_memory(short_send, GRH);
 	datagram_faults();
 	if (cq->channel)
-		events();
+		arming(lost_send);
 	flushing();
 
 	new_pair(IBV_QPT_DRIVER, 7);
@@ -324,6 +365,8 @@ int main(void)
 	one_sided();
 	remote_faults();
 	flushing();
+	if (unsolicited && wide)
+		unsolicited_and_wide();
 	if (reads)
 		two_devices();
 
@@ -331,6 +374,7 @@ int main(void)
 	CHECK(!ibv_destroy_qp(a) && !ibv_destroy_qp(b) && !ibv_destroy_ah(ah) && !ibv_destroy_cq(cq));
 	CHECK(!ibv_destroy_comp_channel(channel) && !ibv_dereg_mr(source_mr) && !ibv_dereg_mr(sink_mr));
 	CHECK(!ibv_dealloc_pd(pd) && !ibv_close_device(context));
-	printf("  RDMA read %s, RDMA write %s\n", reads ? "tested" : "absent", writes ? "tested" : "absent");
+	printf("  RDMA read %s, RDMA write %s, unsolicited and wide %s\n", reads ? "tested" : "absent",
+	       writes ? "tested" : "absent", unsolicited && wide ? "tested" : "absent");
 	return 0;
 }

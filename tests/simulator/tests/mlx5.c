@@ -117,6 +117,14 @@ static void datagrams(void)
 	post(REQUEST(SEND, .wr.ud = { ah, b->qp_num, QKEY + 1 }), source_mr, 8);
 	expect(SEND_ID, IBV_WC_SUCCESS);
 	expect_nothing();
+	post(REQUEST(SEND, .wr.ud = { ah, b->qp_num, QKEY }), source_mr, 8);
+	expect(RECV_ID, IBV_WC_SUCCESS);
+	expect(SEND_ID, IBV_WC_SUCCESS);
+	post_recv(GRH + 8);
+	post(REQUEST(SEND, .wr.ud = { ah, b->qp_num, QKEY }), source_mr, 9);
+	expect(RECV_ID, IBV_WC_LOC_LEN_ERR);
+	expect(SEND_ID, IBV_WC_SUCCESS);
+	CHECK(state_of(b) == (is_other("QPAIR_SIM_MLX5_LONG_DATAGRAM", "survive") ? IBV_QPS_RTS : IBV_QPS_ERR));
 	post(REQUEST(SEND, .wr.ud = { ah, b->qp_num, QKEY }), source_mr, AREA + 1);
 	expect(SEND_ID, IBV_WC_LOC_LEN_ERR);
 	CHECK(state_of(a) == IBV_QPS_SQE);
@@ -158,17 +166,42 @@ static void failures(void)
 	expect(SEND_ID, IBV_WC_RETRY_EXC_ERR);
 }
 
-static void events_and_resizing(void)
+static void short_write(void)
+{
+	post(REQUEST(RDMA_WRITE, AT(sink_mr, sink_mr->rkey)), source_mr, 8);
+}
+
+static void resizing(void)
 {
 	for (int round = 0; round < 5; round++) {
-		CHECK(!ibv_req_notify_cq(cq, 0) && !has_completion_event());
-		post(REQUEST(RDMA_WRITE, AT(sink_mr, sink_mr->rkey)), source_mr, 8);
-		CHECK(has_completion_event() && !has_completion_event());
-		/* The entry has not been polled, so arming again raises an event at once. */
-		CHECK(!ibv_req_notify_cq(cq, 0) && has_completion_event());
+		short_write();
+		settle();
 		CHECK(!ibv_resize_cq(cq, 2 * cq->cqe));
 		expect(SEND_ID, IBV_WC_SUCCESS);
 	}
+}
+
+static void flushing(void)
+{
+	struct ibv_qp_attr error = { .qp_state = IBV_QPS_ERR };
+	bool sends_first = is_other("QPAIR_SIM_MLX5_FLUSH_FIRST", "sends");
+
+	/* It has a receive, and a send that finds none. */
+	new_pair(IBV_QPT_RC, NULL, 7);
+	post(REQUEST(SEND), source_mr, 8);
+	struct ibv_qp *peer = b;
+	b = a;
+	post_recv(8);
+	CHECK(!ibv_modify_qp(a, &error, IBV_QP_STATE));
+	expect(sends_first ? SEND_ID : RECV_ID, IBV_WC_WR_FLUSH_ERR);
+	expect(sends_first ? RECV_ID : SEND_ID, IBV_WC_WR_FLUSH_ERR);
+	post_recv(8);
+	if (is_set("QPAIR_SIM_MLX5_LATE_FLUSH", "asked")) {
+		expect_nothing();
+		CHECK(!ibv_modify_qp(a, &error, IBV_QP_STATE));
+	}
+	expect(RECV_ID, IBV_WC_WR_FLUSH_ERR);
+	b = peer;
 }
 
 /* A read-only mapping, registered at an address of our choice. */
@@ -252,7 +285,8 @@ int main(void)
 	new_pair(IBV_QPT_RC, NULL, 7);
 	sends();
 	one_sided();
-	events_and_resizing();
+	arming(short_write);
+	resizing();
 	registration();
 	device_memory(short_send_with_and_without_scatter, 0);
 	two_devices();
@@ -261,6 +295,7 @@ int main(void)
 	new_pair(IBV_QPT_UD, NULL, 0);
 	datagrams();
 	failures();
+	flushing();
 
 	struct ibv_context *context = pd->context;
 	CHECK(ibv_destroy_cq(cq) == EBUSY && ibv_dealloc_pd(pd) == EBUSY);

@@ -27,6 +27,12 @@ static bool is_set(const char *variable, const char *value)
 	return !strcmp(getenv(variable) ?: "", value);
 }
 
+/* Whether an open point is read in the other way than by default. */
+static bool is_other(const char *variable, const char *value)
+{
+	return getenv(variable) ? is_set(variable, value) : is_set("QPAIR_SIM_READINGS", "other");
+}
+
 static bool stepped(void)
 {
 	return is_set("QPAIR_SIM_STEP", "1");
@@ -80,10 +86,8 @@ static struct ibv_wc expect(uint64_t id, enum ibv_wc_status status)
 
 static void settle(void)
 {
-	if (stepped())
-		qpair_sim_step();
-	else
-		poll(NULL, 0, 30);
+	/* A step waits for the card's thread to end its pass, however busy the machine is. */
+	qpair_sim_step();
 }
 
 static void expect_nothing(void)
@@ -119,6 +123,29 @@ static bool has_completion_event(void)
 	CHECK(!ibv_get_cq_event(channel, &which, &unused) && which == cq);
 	ibv_ack_cq_events(cq, 1);
 	return true;
+}
+
+/* `complete` must cause one completion of a send. */
+static void arming(void (*complete)(void))
+{
+	for (int round = 0; round < 5; round++) {
+		CHECK(!ibv_req_notify_cq(cq, 0) && !has_completion_event());
+		complete();
+		CHECK(has_completion_event());
+		/* The entry has not been polled. */
+		CHECK(!has_completion_event() && !has_completion_event() && !ibv_req_notify_cq(cq, 0));
+		CHECK(has_completion_event() == is_other("QPAIR_SIM_ARMING", "any"));
+		expect(SEND_ID, IBV_WC_SUCCESS);
+	}
+	/* On EFA the poll writes over the arming, which must count all the same. */
+	CHECK(!ibv_req_notify_cq(cq, 0));
+	complete();
+	expect(SEND_ID, IBV_WC_SUCCESS);
+	settle();
+	CHECK(!ibv_req_notify_cq(cq, 0));
+	complete();
+	expect(SEND_ID, IBV_WC_SUCCESS);
+	CHECK(has_completion_event() && has_completion_event() == is_other("QPAIR_SIM_EARLY_ARMING", "counts"));
 }
 
 /* Runs `action` in a child process. */

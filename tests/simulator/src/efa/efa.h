@@ -17,9 +17,12 @@ enum {
 	MAX_RDMA_BYTES = 1 << 30,
 };
 
-/* What differs among the generations of the device. */
 struct efa_traits {
-	bool notifies, reads, writes, flushes_at_destroy;
+	/* What differs among the generations of the device. */
+	bool notifies, reads, writes, has_unsolicited_writes, has_wide_entries;
+	/* What no source settles. */
+	bool flushes_at_destroy, changes_numbers, overwrites_full_cq, spoils_grh, checks_empty_rdma, gives_up;
+	uint8_t after_send_fault, after_receive_fault; /* a state, or RTS for no change */
 };
 extern struct efa_traits efa_traits;
 
@@ -51,10 +54,10 @@ struct efa_qp {
 	struct object *pd;
 	struct efa_cq *send_cq, *recv_cq;
 	uint16_t number;
-	bool srd;
+	bool srd, takes_unsolicited_writes;
 	struct ibv_qp_cap cap;
 	struct mapping sq, sq_doorbell, rq, rq_doorbell;
-	uint32_t rq_size;
+	uint32_t sq_stride, rq_size;
 	uint8_t driver_state; /* the driver never learns of a failure */
 	struct request *requests; /* room for a whole send queue */
 	/* What the card holds. RESET clears it. */
@@ -74,7 +77,8 @@ struct peer {
 };
 
 struct efa_device {
-	struct efa_qp *qps[MAX_QPS];
+	struct efa_qp *qps[MAX_QPS]; /* by the low bits of their numbers */
+	uint8_t lives[MAX_QPS];
 	struct peer peers[MAX_AHS];
 	unsigned peers_ever; /* the rest were never used */
 };

@@ -4,7 +4,7 @@
 
 #include <stdint.h>
 
-enum { SEND_BUFFERS = 2, INLINE_BYTES = 32, LKEY_MASK = 0xffffff, UNKNOWN_AH = 0xffff };
+enum { SEND_BUFFERS = 2, INLINE_BYTES = 32, WIDE_INLINE_BYTES = 80, LKEY_MASK = 0xffffff, UNKNOWN_AH = 0xffff };
 
 enum operation { OP_SEND, OP_READ, OP_WRITE };
 
@@ -20,8 +20,10 @@ enum status {
 	STATUS_REMOTE_BAD_QP = 9,
 	STATUS_REMOTE_RNR = 10,
 	STATUS_REMOTE_BAD_LENGTH = 11,
+	STATUS_UNRESPONSIVE = 13,
 	STATUS_REMOTE_UNKNOWN_PEER = 14,
 	STATUS_UNREACHABLE = 15,
+	STATUS_REMOTE_FEATURE_MISMATCH = 18,
 };
 
 struct send_buffer {
@@ -29,6 +31,7 @@ struct send_buffer {
 	uint64_t address;
 };
 
+/* A queue may have narrow entries, which are the first half of this. */
 struct send_entry {
 	uint16_t request_id;
 	uint8_t operation : 4, has_immediate : 1, is_inline : 1;
@@ -41,12 +44,17 @@ struct send_entry {
 	uint8_t reserved[12];
 	union {
 		struct send_buffer buffers[SEND_BUFFERS];
-		uint8_t bytes[INLINE_BYTES];
+		uint8_t bytes[WIDE_INLINE_BYTES];
 		struct {
-			struct send_buffer remote, local;
+			struct send_buffer remote;
+			union {
+				struct send_buffer local;
+				uint8_t written_bytes[WIDE_INLINE_BYTES];
+			};
 		};
 	};
 };
+enum { NARROW_ENTRY = 64 };
 
 /* A receive is one or more of these. */
 struct receive_buffer {
@@ -61,7 +69,7 @@ enum queue { QUEUE_SEND = 1, QUEUE_RECEIVE };
 struct completion {
 	uint16_t request_id;
 	uint8_t status;
-	uint8_t phase : 1, queue : 2, has_immediate : 1, operation : 3;
+	uint8_t phase : 1, queue : 2, has_immediate : 1, operation : 3, unsolicited : 1;
 	uint16_t qp;
 	uint16_t length, ah, source_qp;
 	uint32_t immediate;
@@ -76,7 +84,7 @@ struct cq_doorbell {
 	uint32_t consumed : 16, : 13, sequence : 2, arm : 1;
 };
 
-_Static_assert(sizeof(struct send_entry) == 64 && sizeof(struct receive_buffer) == 16 &&
+_Static_assert(sizeof(struct send_entry) == 128 && sizeof(struct receive_buffer) == 16 &&
 	       sizeof(struct completion) == 32, "the sizes are libefa's");
 
 #endif

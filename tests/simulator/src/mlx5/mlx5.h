@@ -21,7 +21,7 @@ enum {
 
 /* What the settings choose. */
 struct mlx5_traits {
-	bool strict;
+	bool strict, survives_long_datagram, flushes_sends_first, flushes_late_receives;
 	unsigned thread_domains;
 };
 extern struct mlx5_traits mlx5_traits;
@@ -55,6 +55,7 @@ struct cq {
 	uint32_t size, entry_size, produced, solicited_until;
 	bool overrun;
 	enum arming arming;
+	uint32_t produced_at_look, produced_before_arming;
 	uint32_t rung; /* the arming record, as it was at the latest doorbell */
 	uint64_t unrung_ns;
 	LIST_ENTRY(cq) link;
@@ -91,6 +92,7 @@ struct qp {
 	struct {
 		struct ib_uverbs_query_qp_resp attr;
 		uint16_t sq_rung, sq_consumed, rq_consumed;
+		uint16_t rq_at_error; /* the receives that had been posted when ERR was last entered */
 		uint8_t timeouts, rnr_naks;
 		uint64_t retry_at, unrung_ns;
 		bool timed_out, established;

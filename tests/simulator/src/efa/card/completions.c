@@ -29,27 +29,33 @@ static void raise_event(struct efa_cq *cq)
 	object_notify(&cq->object);
 }
 
+static struct cq_doorbell doorbell_of(const struct efa_cq *cq)
+{
+	struct cq_doorbell rung;
+
+	__atomic_load((struct cq_doorbell *)cq->doorbell.at, &rung, __ATOMIC_ACQUIRE);
+	return rung;
+}
+
 void efa_arm(struct efa_cq *cq)
 {
-	if (!cq->object.channel)
-		return;
-	struct cq_doorbell rung;
-	__atomic_load((struct cq_doorbell *)cq->doorbell.at, &rung, __ATOMIC_ACQUIRE);
-	/* The sequence number counts the events read. With an old one, the request was answered. */
-	if (rung.sequence != (cq->object.events_raised & 3))
+	if (!cq->object.channel || !arming_counts(&cq->object, doorbell_of(cq).sequence))
 		return;
 	cq->armed = true;
-	if (rung.consumed != (uint16_t)cq->produced)
+	if (arming_traits.reports_old_entries && doorbell_of(cq).consumed != (uint16_t)cq->produced)
 		raise_event(cq);
 }
 
-/* The phase hands the entry over, and flips on each lap. A full ring is simply overwritten. */
+/* The phase hands the entry over, and flips on each lap. No event tells of a full ring. */
 static void publish(struct efa_cq *cq, struct completion completion)
 {
 	uint8_t *place = (uint8_t *)cq->entries.at + (cq->produced & (cq->size - 1)) * cq->entry_size;
 	const uint8_t *bytes = (const uint8_t *)&completion;
 	const size_t rest = COMPLETION_PHASE_BYTE + 1;
 
+	/* Without a doorbell the card cannot know how far the program has polled. */
+	if (!efa_traits.overwrites_full_cq && cq->doorbell.at && (uint16_t)(cq->produced - doorbell_of(cq).consumed) >= cq->size)
+		return;
 	completion.phase = !(cq->produced++ & cq->size);
 	memcpy(place, bytes, COMPLETION_PHASE_BYTE);
 	memcpy(place + rest, bytes + rest, cq->entry_size - rest);

@@ -5,12 +5,14 @@ enum { RNR_DELAY_NS = 100000, UNREACHABLE_AFTER_NS = 100000000, LATER = -1 };
 
 void efa_fetch(struct efa_qp *qp)
 {
-	const struct send_entry *ring = qp->sq.at;
+	const uint8_t *ring = qp->sq.at;
 	uint16_t end = posted(&qp->sq_doorbell);
 
-	while (qp->card.sq_consumed != end && qp->card.request_count < qp->cap.max_send_wr)
-		qp->requests[qp->card.request_count++] =
-			(struct request){ .entry = ring[qp->card.sq_consumed++ & (qp->cap.max_send_wr - 1)] };
+	while (qp->card.sq_consumed != end && qp->card.request_count < qp->cap.max_send_wr) {
+		struct request *request = &qp->requests[qp->card.request_count++];
+		*request = (struct request){ 0 };
+		memcpy(&request->entry, ring + (qp->card.sq_consumed++ & (qp->cap.max_send_wr - 1)) * qp->sq_stride, qp->sq_stride);
+	}
 }
 
 static void finish(const struct efa_qp *qp, const struct send_entry *entry, enum status status)
@@ -43,21 +45,31 @@ static bool add_buffer(struct pieces *data, const struct efa_qp *qp, const struc
 /* Finds the local memory of a request. */
 static enum status locate(const struct efa_qp *qp, const struct send_entry *entry, struct pieces *data)
 {
+	bool wide = qp->sq_stride > NARROW_ENTRY;
+
 	data->count = data->length = 0;
+	if (entry->is_inline && entry->count > (wide ? WIDE_INLINE_BYTES : INLINE_BYTES))
+		return STATUS_BAD_LENGTH;
 	if (entry->operation != OP_SEND) {
 		bool reads = entry->operation == OP_READ;
-		if (!qp->srd || entry->is_inline || !(reads ? efa_traits.reads : efa_traits.writes))
+		if (!qp->srd || (entry->is_inline && (reads || !wide)) || !(reads ? efa_traits.reads : efa_traits.writes))
 			return STATUS_UNSUPPORTED_OP;
+		if (entry->is_inline) {
+			pieces_of(data, entry->written_bytes, entry->count);
+			return STATUS_OK;
+		}
+		if (!efa_traits.checks_empty_rdma && (!entry->count || !entry->local.length))
+			return STATUS_OK;
 		if (entry->count != 1 || entry->local.length > MAX_RDMA_BYTES)
 			return STATUS_BAD_LENGTH;
 		return add_buffer(data, qp, &entry->local, reads ? IBV_ACCESS_LOCAL_WRITE : 0) ? STATUS_OK : STATUS_INVALID_LKEY;
 	}
-	if (entry->count > (entry->is_inline ? INLINE_BYTES : SEND_BUFFERS))
-		return STATUS_BAD_LENGTH;
 	if (entry->is_inline) {
 		pieces_of(data, entry->bytes, entry->count);
 		return STATUS_OK;
 	}
+	if (entry->count > SEND_BUFFERS)
+		return STATUS_BAD_LENGTH;
 	for (unsigned i = 0; i < entry->count; i++)
 		if (entry->buffers[i].length && !add_buffer(data, qp, &entry->buffers[i], 0))
 			return STATUS_INVALID_LKEY;
@@ -69,13 +81,13 @@ static int transmit(const struct efa_qp *qp, struct request *request, const stru
 {
 	const struct send_entry *entry = &request->entry;
 	const struct port *port = port_with_gid(peer->gid);
-	struct efa_qp *to = port && entry->remote_qp < MAX_QPS ? efa_devices[port->index].qps[entry->remote_qp] : NULL;
+	struct efa_qp *to = port ? efa_devices[port->index].qps[entry->remote_qp % MAX_QPS] : NULL;
 	enum status answer = to ? efa_respond(to, qp, entry, data) : STATUS_REMOTE_BAD_QP;
 
 	if (!qp->srd)
 		return STATUS_OK;
 	if (!port) {
-		if (request->due)
+		if (request->due && efa_traits.gives_up)
 			return STATUS_UNREACHABLE;
 		request->due = now_ns() + UNREACHABLE_AFTER_NS;
 		return LATER;
@@ -86,7 +98,7 @@ static int transmit(const struct efa_qp *qp, struct request *request, const stru
 	return LATER;
 }
 
-/* A local fault stops the send queue, as on any UD queue pair. A remote one does not. */
+/* A local fault may stop the queue pair. A remote one does not. */
 static int attempt(struct efa_qp *qp, struct request *request)
 {
 	const struct peer *peer = request->entry.ah < MAX_AHS ? &device_of(qp->pd)->peers[request->entry.ah] : NULL;
@@ -99,7 +111,8 @@ static int attempt(struct efa_qp *qp, struct request *request)
 	enum status status = peer && peer->pd == qp->pd ? locate(qp, &request->entry, &data) : STATUS_INVALID_AH;
 	if (status == STATUS_OK)
 		return transmit(qp, request, peer, &data);
-	qp->card.state = IBV_QPS_SQE;
+	if (efa_traits.after_send_fault != IBV_QPS_RTS)
+		qp->card.state = efa_traits.after_send_fault;
 	return status;
 }
 

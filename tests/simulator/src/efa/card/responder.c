@@ -78,7 +78,7 @@ static bool resolve(struct pieces *target, const struct efa_qp *qp, const struct
 	return true;
 }
 
-/* UD leaves room for a GRH, and writes none. */
+/* UD leaves room for a GRH, and has none to write. */
 static enum status accept_send(struct efa_qp *qp, const struct efa_qp *from, const struct send_entry *entry,
 			       const struct pieces *data)
 {
@@ -94,29 +94,38 @@ static enum status accept_send(struct efa_qp *qp, const struct efa_qp *from, con
 	}
 	if (!resolve(&target, qp, &receive, length)) {
 		fail(qp, &receive, STATUS_INVALID_LKEY);
-		qp->card.state = IBV_QPS_ERR;
+		if (efa_traits.after_receive_fault == IBV_QPS_ERR)
+			qp->card.state = IBV_QPS_ERR;
 		return STATUS_REMOTE_ABORT;
+	}
+	if (offset && efa_traits.spoils_grh) {
+		uint8_t junk[GRH_BYTES];
+		struct pieces header;
+		pieces_of(&header, memset(junk, 0xa5, sizeof(junk)), sizeof(junk));
+		pieces_copy(&target, 0, &header);
 	}
 	pieces_copy(&target, offset, data);
 	succeed(qp, from, entry, receive.completion, length);
 	return STATUS_OK;
 }
 
-/* The responder needs an address handle for the requester, and even an empty range needs its key. */
+/* The responder needs an address handle for the requester. */
 static enum status accept_rdma(struct efa_qp *qp, const struct efa_qp *from, const struct send_entry *entry,
 			       const struct pieces *data)
 {
 	bool reads = entry->operation == OP_READ;
-	struct receive receive;
+	struct receive receive = { .completion = { .queue = QUEUE_RECEIVE, .unsolicited = true } };
 	struct pieces range;
 
 	if (peer_find(qp->pd, gid_of(from)) == UNKNOWN_AH)
 		return STATUS_REMOTE_UNKNOWN_PEER;
 	const uint8_t *at = region_translate(qp->pd, entry->remote.key, entry->remote.address, data->length,
 					     reads ? IBV_ACCESS_REMOTE_READ : IBV_ACCESS_REMOTE_WRITE);
-	if (!at)
+	if (!at && (data->length || efa_traits.checks_empty_rdma))
 		return STATUS_REMOTE_BAD_ADDRESS;
-	if (entry->has_immediate && !take(qp, &receive))
+	if (entry->has_immediate && qp->takes_unsolicited_writes != from->takes_unsolicited_writes)
+		return STATUS_REMOTE_FEATURE_MISMATCH;
+	if (entry->has_immediate && !qp->takes_unsolicited_writes && !take(qp, &receive))
 		return STATUS_REMOTE_RNR;
 	pieces_of(&range, at, data->length);
 	pieces_copy(reads ? data : &range, 0, reads ? &range : data);
@@ -131,7 +140,7 @@ enum status efa_respond(struct efa_qp *qp, const struct efa_qp *from, const stru
 {
 	bool listens = qp->card.state >= IBV_QPS_RTR && qp->card.state != IBV_QPS_ERR;
 
-	if (!listens || qp->srd != from->srd || qp->card.qkey != entry->qkey)
+	if (!listens || qp->number != entry->remote_qp || qp->srd != from->srd || qp->card.qkey != entry->qkey)
 		return STATUS_REMOTE_BAD_QP;
 	return (entry->operation == OP_SEND ? accept_send : accept_rdma)(qp, from, entry, data);
 }

@@ -1,31 +1,44 @@
 /* Contexts, and what the device says of itself. */
 #include "driver.h"
 
-/* Linux 6.1's header lacks this capability. */
-enum { CAPS_RDMA_WRITE = 1 << 5 };
-
 struct efa_traits efa_traits;
 struct efa_device efa_devices[MAX_DEVICES];
 
-static int get_context(struct call *call)
+static void read_settings(void)
 {
 	enum { READ_WRITE, READ, NONE };
+	static const uint8_t states[] = { IBV_QPS_ERR, IBV_QPS_RTS, IBV_QPS_SQE };
 	unsigned rdma = SETTING("QPAIR_SIM_EFA_RDMA", "read-write", "read", "none");
 
 	efa_traits = (struct efa_traits){
 		.notifies = !SETTING("QPAIR_SIM_EFA_NOTIFY", "1", "0"),
 		.reads = rdma != NONE,
 		.writes = rdma == READ_WRITE,
+		.has_unsolicited_writes = !SETTING("QPAIR_SIM_EFA_UNSOLICITED", "1", "0") && rdma == READ_WRITE,
+		.has_wide_entries = !SETTING("QPAIR_SIM_EFA_WIDE", "1", "0"),
 		.flushes_at_destroy = SETTING("QPAIR_SIM_EFA_FLUSH", "error", "destroy"),
+		.changes_numbers = SETTING("QPAIR_SIM_EFA_QP_NUMBERS", "same", "changing"),
+		.overwrites_full_cq = !READING("QPAIR_SIM_EFA_FULL_CQ", "overwrite", "drop"),
+		.spoils_grh = !READING("QPAIR_SIM_EFA_GRH", "junk", "untouched"),
+		.checks_empty_rdma = !READING("QPAIR_SIM_EFA_EMPTY_RDMA", "checked", "unchecked"),
+		.gives_up = !READING("QPAIR_SIM_EFA_UNREACHABLE", "fail", "wait"),
+		.after_send_fault = states[READING("QPAIR_SIM_EFA_SEND_FAULT", "error", "survive", "sqe")],
+		.after_receive_fault = states[READING("QPAIR_SIM_EFA_RECV_FAULT", "error", "survive")],
 	};
+}
+
+static int get_context(struct call *call)
+{
+	read_settings();
 	*(struct efa_ibv_alloc_ucontext_resp *)call->driver_out = (struct efa_ibv_alloc_ucontext_resp){
 		.cmds_supp_udata_mask = EFA_USER_CMDS_SUPP_UDATA_QUERY_DEVICE | EFA_USER_CMDS_SUPP_UDATA_CREATE_AH,
 		.sub_cqs_per_cq = 1,
 		.inline_buf_size = INLINE_BYTES,
-		.max_llq_size = MAX_SENDS * sizeof(struct send_entry),
+		.max_llq_size = MAX_SENDS * NARROW_ENTRY,
 		.max_tx_batch = 16,
 		.min_sq_wr = 32,
 	};
+	((uint16_t *)call->driver_out)[WIDE_INLINE_SIZE_AT / 2] = efa_traits.has_wide_entries ? WIDE_INLINE_BYTES : 0;
 	return uverbs_get_context(call, sizeof(struct efa_context));
 }
 
@@ -58,6 +71,7 @@ static int query_device(struct call *call)
 		.device_caps = EFA_QUERY_DEVICE_CAPS_RNR_RETRY | EFA_QUERY_DEVICE_CAPS_CQ_WITH_SGID |
 			       (efa_traits.notifies ? EFA_QUERY_DEVICE_CAPS_CQ_NOTIFICATIONS : 0) |
 			       (efa_traits.reads ? EFA_QUERY_DEVICE_CAPS_RDMA_READ : 0) |
+			       (efa_traits.has_unsolicited_writes ? CAPS_UNSOLICITED_WRITE_RECV : 0) |
 			       (efa_traits.writes ? CAPS_RDMA_WRITE : 0),
 	};
 	return 0;

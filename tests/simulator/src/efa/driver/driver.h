@@ -7,6 +7,10 @@
 #include "../../uverbs/uverbs.h"
 #include "../efa.h"
 
+/* What Linux 6.1's header lacks. The two fields follow the ends of its structures. */
+enum { CAPS_RDMA_WRITE = 1 << 5, CAPS_UNSOLICITED_WRITE_RECV = 1 << 6, QP_WITH_UNSOLICITED_WRITE_RECV = 1 << 0 };
+enum { WIDE_INLINE_SIZE_AT = 20, QP_FLAGS_AT = 16 };
+
 struct efa_context {
 	int (*provider_arm)(struct ibv_cq *cq, int solicited_only);
 };

@@ -17,7 +17,7 @@ static void release(struct object *object)
 	mapping_withdraw(&qp->sq_doorbell);
 	mapping_withdraw(&qp->rq);
 	mapping_withdraw(&qp->rq_doorbell);
-	device_of(object)->qps[qp->number] = NULL;
+	device_of(object)->qps[qp->number % MAX_QPS] = NULL;
 	LIST_REMOVE(qp, link);
 	free(qp->requests);
 }
@@ -42,11 +42,15 @@ static bool allocate_queues(struct efa_qp *qp, const struct efa_ibv_create_qp *i
 	return qp->requests && qp->sq.at && qp->sq_doorbell.at && qp->rq.at && qp->rq_doorbell.at;
 }
 
+/* Only the size of the ring says whether its entries are wide. */
 static bool fits(const struct ib_uverbs_create_qp *in, const struct efa_ibv_create_qp *driver_in)
 {
-	return in->max_send_wr <= MAX_SENDS && in->max_recv_wr <= MAX_RECEIVES && in->max_send_sge <= SEND_BUFFERS &&
-	       in->max_recv_sge <= RECEIVE_BUFFERS && in->max_inline_data <= INLINE_BYTES &&
-	       driver_in->sq_ring_size == in->max_send_wr * sizeof(struct send_entry);
+	bool wide = efa_traits.has_wide_entries && driver_in->sq_ring_size == in->max_send_wr * sizeof(struct send_entry);
+
+	return in->max_send_wr <= (wide ? MAX_SENDS / 2 : MAX_SENDS) && in->max_recv_wr <= MAX_RECEIVES &&
+	       in->max_send_sge <= SEND_BUFFERS && in->max_recv_sge <= RECEIVE_BUFFERS &&
+	       in->max_inline_data <= (wide ? WIDE_INLINE_BYTES : INLINE_BYTES) &&
+	       (wide || driver_in->sq_ring_size == in->max_send_wr * NARROW_ENTRY);
 }
 
 int efa_create_qp(struct call *call)
@@ -57,11 +61,13 @@ int efa_create_qp(struct call *call)
 	struct efa_cq *send_cq = object_of(call->context, KIND_CQ, in->send_cq_handle);
 	struct efa_cq *recv_cq = object_of(call->context, KIND_CQ, in->recv_cq_handle);
 	bool srd = in->qp_type == IBV_QPT_DRIVER && driver_in->driver_qp_type == EFA_QP_DRIVER_TYPE_SRD;
-	uint16_t number = 0;
+	uint16_t flags = ((const uint16_t *)driver_in)[QP_FLAGS_AT / 2], number = 0;
 
 	if (!pd || !send_cq || !recv_cq || !fits(in, driver_in))
 		return EINVAL;
 	if (in->is_srq || (!srd && in->qp_type != IBV_QPT_UD))
+		return EOPNOTSUPP;
+	if (flags & ~(efa_traits.has_unsolicited_writes ? QP_WITH_UNSOLICITED_WRITE_RECV : 0))
 		return EOPNOTSUPP;
 	/* The lowest free number, so that 0 comes first and a stale number soon names another QP. */
 	while (number < MAX_QPS && device_of(pd)->qps[number])
@@ -73,7 +79,9 @@ int efa_create_qp(struct call *call)
 	object_hold(&qp->object, &(qp->send_cq = send_cq)->object);
 	object_hold(&qp->object, &(qp->recv_cq = recv_cq)->object);
 	qp->object.release = release;
-	qp->number = number;
+	qp->number = number + (efa_traits.changes_numbers ? MAX_QPS * device_of(pd)->lives[number]++ : 0);
+	qp->takes_unsolicited_writes = flags;
+	qp->sq_stride = driver_in->sq_ring_size / (in->max_send_wr ?: 1);
 	qp->srd = srd;
 	qp->cap = (struct ibv_qp_cap){
 		in->max_send_wr, in->max_recv_wr, in->max_send_sge, in->max_recv_sge, in->max_inline_data,
@@ -87,7 +95,7 @@ int efa_create_qp(struct call *call)
 	reset(qp);
 	*(struct ib_uverbs_create_qp_resp *)call->out = (struct ib_uverbs_create_qp_resp){
 		.qp_handle = qp->object.number,
-		.qpn = number,
+		.qpn = qp->number,
 		.max_send_wr = in->max_send_wr,
 		.max_recv_wr = in->max_recv_wr,
 		.max_send_sge = in->max_send_sge,

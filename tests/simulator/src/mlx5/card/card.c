@@ -3,6 +3,7 @@
 
 void qp_enter_error(struct qp *qp)
 {
+	qp->card.rq_at_error = doorbell_read(&qp->doorbell[MLX5_RCV_DBR]);
 	if (qp->card.attr.qp_state == IBV_QPS_ERR)
 		return;
 	qp->card.attr.qp_state = IBV_QPS_ERR;
@@ -16,6 +17,8 @@ static unsigned serve(struct qp *qp)
 	unsigned finished = 0;
 
 	while (*state == IBV_QPS_RTS && send_next(qp))
+		finished++;
+	while (*state == IBV_QPS_ERR && !mlx5_traits.flushes_sends_first && flush_next_receive(qp))
 		finished++;
 	while ((*state == IBV_QPS_SQE || *state == IBV_QPS_ERR) && flush_next_send(qp))
 		finished++;
@@ -38,7 +41,7 @@ unsigned mlx5_run(void)
 	TAILQ_FOREACH(qp, &all_qps, link)
 		finished += serve(qp);
 	LIST_FOREACH(cq, &notifying_cqs, link)
-		cq_notice_arming(cq);
+		cq_look(cq);
 	if (mlx5_traits.strict)
 		watch_records();
 	return finished;

@@ -9,6 +9,9 @@ static void read_settings(void)
 
 	mlx5_traits = (struct mlx5_traits){
 		.strict = SETTING("QPAIR_SIM_DOORBELLS", "records", "strict"),
+		.survives_long_datagram = READING("QPAIR_SIM_MLX5_LONG_DATAGRAM", "error", "survive"),
+		.flushes_sends_first = READING("QPAIR_SIM_MLX5_FLUSH_FIRST", "receives", "sends"),
+		.flushes_late_receives = !SETTING("QPAIR_SIM_MLX5_LATE_FLUSH", "unasked", "asked"),
 		.thread_domains = thread_domains[SETTING("QPAIR_SIM_THREAD_DOMAINS", "1024", "8", "0")],
 	};
 	if (mlx5_traits.strict)
