@@ -6,15 +6,17 @@ use std::path::Path;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
+use super::filter::DeviceFilter;
+use super::unlisted;
 use crate::error::host::{self, HANDLES, Need, OBJECTS};
 use crate::error::{Error, ErrorKind, Result};
-use crate::sys::{DeviceEntry, DeviceList, Errno, fd, os, process};
+use crate::sys::{DeviceEntry, DeviceList, Errno, fd, interfaces, os, process};
 use crate::values::text::Quoted;
 
 const SOFT_ROCE: &str = "For soft-RoCE on any Ethernet interface, run \
     `modprobe rdma_rxe && rdma link add rxe0 type rxe netdev INTERFACE` as root";
 
-const GIVE_TO_CONTAINER: &str =
+pub(super) const GIVE_TO_CONTAINER: &str =
     "A container needs `--device /dev/infiniband`, and a pod an RDMA device plugin";
 
 /// The most descriptors that libibverbs has open at once while it lists devices.
@@ -61,22 +63,13 @@ fn no_kernel_support() -> Error {
     Error::new(ErrorKind::NoKernelSupport, message).and(SOFT_ROCE)
 }
 
-fn names_in(directory: impl AsRef<Path>) -> impl Iterator<Item = String> {
-    let entries = fs::read_dir(directory).into_iter().flatten();
-    entries.filter_map(|entry| entry.ok()?.file_name().into_string().ok())
-}
-
-pub(super) fn no_device(list: &DeviceList, wanted: Option<&str>) -> Error {
-    let usable: Vec<String> = list.entries().into_iter().map(|entry| entry.name).collect();
-    let unusable = names_in("/sys/class/infiniband")
-        .filter(|name| !usable.contains(name) && wanted.is_none_or(|wanted| wanted == name))
-        .map(|name| why_unusable(&name));
-    if let Some(error) = unusable.reduce(Error::and) {
+/// Why `filter` takes none of the `listed` devices.
+pub(super) fn no_device(listed: &[String], filter: &DeviceFilter) -> Error {
+    if let Some(error) = unlisted::explain(listed, |name| filter.may_take(name)) {
         return error;
     }
-    let message = if let (Some(wanted), false) = (wanted, usable.is_empty()) {
-        let (wanted, usable) = (Quoted(wanted), usable.join(", "));
-        format!("there is no RDMA device named {wanted}. The devices are: {usable}")
+    let message = if !listed.is_empty() {
+        format!("{}. The devices are: {}", why_none_matches(filter), listed.join(", "))
     } else if !Path::new("/sys/class/infiniband").exists() {
         return no_kernel_support();
     } else if has_exclusive_namespaces() {
@@ -93,24 +86,21 @@ fn has_exclusive_namespaces() -> bool {
     fs::read("/sys/module/ib_core/parameters/netns_mode").is_ok_and(|mode| mode.starts_with(b"N"))
 }
 
-/// For a device that the kernel has, and that libibverbs does not list.
-fn why_unusable(name: &str) -> Error {
-    let verbs = Path::new("/sys/class/infiniband_verbs");
-    let is_its_file = |file: &String| {
-        fs::read_to_string(verbs.join(file).join("ibdev")).is_ok_and(|owner| owner.trim() == name)
-    };
-    let file = names_in(verbs).find(is_its_file).map(|file| format!("/dev/infiniband/{file}"));
-    let reason = match file.map(|file| (fs::metadata(&file).map_err(Errno::from), file)) {
-        None => "it has no interface for programs. Load that with `modprobe ib_uverbs`".into(),
-        Some((Err(Errno(libc::ENOENT)), file)) => {
-            format!("its device file {file} does not exist. {GIVE_TO_CONTAINER}")
-        }
-        Some((Err(errno), file)) => return unreachable_file(name, &file, errno),
-        Some((Ok(_), _)) => "libibverbs has loaded no provider for it. Install the providers \
-            (ibverbs-providers), and start the program again"
-            .into(),
-    };
-    Error::new(ErrorKind::NoDevice, format!("the kernel has {name}, but {reason}"))
+fn why_none_matches(filter: &DeviceFilter) -> String {
+    const SHOWN: usize = 8;
+    let Some(wanted) = filter.wanted() else { return "the list leaves out every device".into() };
+    if wanted.is_empty() {
+        return "there is no RDMA device named \"\"".into();
+    }
+    let quoted: Vec<String> = wanted.iter().take(SHOWN).map(|it| Quoted(it).to_string()).collect();
+    let more = if wanted.len() > SHOWN { " or …" } else { "" };
+    let mut text = format!("there is no RDMA device named {}{more}", quoted.join(" or "));
+    // UCX takes these in the same list, for TCP.
+    let mut interfaces = interfaces::list().into_iter().flatten().map(|interface| interface.name);
+    if let Some(name) = interfaces.find(|name| wanted.contains(&name.as_str())) {
+        text += &format!(". {name} is a network interface, which `Selector::interface` takes");
+    }
+    text
 }
 
 pub(super) fn cannot_open(entry: &DeviceEntry, errno: Errno) -> Error {

@@ -4,6 +4,7 @@ pub(crate) mod absent;
 mod address_handle;
 mod event;
 mod events;
+mod filter;
 pub(crate) mod gid;
 mod info;
 pub(crate) mod ipv6;
@@ -14,6 +15,7 @@ mod qp_numbers;
 mod quirks;
 pub(crate) mod route;
 pub(crate) mod select;
+pub(crate) mod unlisted;
 
 use std::fmt;
 use std::sync::Arc;
@@ -77,7 +79,8 @@ impl Device {
         Self::open_with(&Selector::default())
     }
 
-    /// Opens the device with this name, and chooses its port and GID.
+    /// Opens the device with this name, or the best one of a [list](Selector::device), and chooses
+    /// its port and GID.
     ///
     /// # Errors
     /// As [`open_with`](Self::open_with).

@@ -3,8 +3,9 @@
 use std::fmt;
 use std::net::{IpAddr, SocketAddr};
 
+use super::filter::{DeviceFilter, Dialect};
 use super::gid::{self, GidEntry};
-use super::{Device, LinkLayer, PortInfo, PortState, absent};
+use super::{Device, LinkLayer, PortInfo, PortState, absent, unlisted};
 use crate::error::{Error, ErrorKind, Result};
 use crate::sys;
 use crate::values::Gid;
@@ -28,16 +29,55 @@ use crate::values::text::Quoted;
 #[derive(Clone, Debug, Default)]
 #[must_use]
 pub struct Selector {
-    device: Option<String>,
+    devices: Option<(String, Dialect)>,
     port: Option<u8>,
     gid: GidChoice,
 }
 
 impl Selector {
-    /// The device with this name, such as `mlx5_0`. A port may follow, as NCCL and UCX write it
-    /// (`mlx5_0:1`) or as `rdma link` does (`mlx5_0/1`).
+    /// The device with this name, such as `mlx5_0`, or one of a list in the syntax of
+    /// `NCCL_IB_HCA` or `UCX_NET_DEVICES`.
+    ///
+    /// | Text | Stands for |
+    /// |---|---|
+    /// | `mlx5_0:1`, `mlx5_0/1` | One port. |
+    /// | `mlx5_0,mlx5_1:1` | Each of these that exists. Their order does not count. |
+    /// | `mlx5` | Every device whose name starts so, unless one has exactly that name. |
+    /// | `=mlx5_0,mlx5_1` | Only devices with exactly these names. |
+    /// | `^mlx5_1`, `^=mlx5_1` | All but those that the rest of the text stands for. |
+    /// | `mlx5_[0-3]` | `mlx5_0` to `mlx5_3`. |
+    /// | `all` | Every device. |
+    ///
+    /// `mlx5_1` never stands for `mlx5_10` here, though it does to NCCL. To choose just as one of
+    /// those programs would, use [`nccl_ib_hca`](Self::nccl_ib_hca) or
+    /// [`ucx_net_devices`](Self::ucx_net_devices). Blanks and quotes around an entry are ignored.
     pub fn device(mut self, name: impl Into<String>) -> Self {
-        self.device = Some(name.into());
+        self.devices = Some((name.into(), Dialect::Either));
+        self
+    }
+
+    /// Like [`device`](Self::device), by NCCL's rules: without a leading `=`, `mlx5_1` also stands
+    /// for `mlx5_10`, and an empty list stands for every device.
+    ///
+    /// ```
+    /// use qpair::{Device, Selector};
+    ///
+    /// let list = std::env::var("NCCL_IB_HCA").unwrap_or_default();
+    /// for nic in Device::open_all(&Selector::default().nccl_ib_hca(list))? {
+    ///     println!("{} port {}", nic.name(), nic.port());
+    /// }
+    /// # Ok::<(), qpair::Error>(())
+    /// ```
+    #[doc(alias = "NCCL_IB_HCA")]
+    pub fn nccl_ib_hca(mut self, list: impl Into<String>) -> Self {
+        self.devices = Some((list.into(), Dialect::Nccl));
+        self
+    }
+
+    /// Like [`device`](Self::device), by UCX's rules: every entry is a whole name.
+    #[doc(alias = "UCX_NET_DEVICES")]
+    pub fn ucx_net_devices(mut self, list: impl Into<String>) -> Self {
+        self.devices = Some((list.into(), Dialect::Ucx));
         self
     }
 
@@ -72,25 +112,32 @@ impl Selector {
         self
     }
 
-    /// Moves a port from the end of the device's name to `port`, unless a device has that name.
-    fn split_port(mut self, list: &sys::DeviceList) -> Result<Self> {
-        let is_device = |name: &str| list.entries().iter().any(|entry| entry.name == name);
-        let Some(text) = self.device.as_deref().filter(|text| !is_device(text)) else {
-            return Ok(self);
+    fn filter(&self, listed: &[String]) -> Result<DeviceFilter> {
+        let parse = |(text, dialect): &(String, _)| DeviceFilter::parse(text, *dialect, listed);
+        self.devices.as_ref().map_or(Ok(DeviceFilter::ALL), parse)
+    }
+
+    /// Why no port was found, given the `failures` of those that were tried.
+    fn explain(&self, listed: &[String], filter: &DeviceFilter, failures: Vec<Error>) -> Error {
+        let GidChoice { interface, address, .. } = &self.gid;
+        let has_source = |name: &str| {
+            address.is_some_and(|address| unlisted::has_address(name, address.to_ip()))
+                || interface.as_ref().is_some_and(|it| unlisted::has_interface(name, it))
         };
-        let Some((name, port)) = text.split_once([':', '/']) else { return Ok(self) };
-        let why = match (port.parse::<u8>(), self.port) {
-            (Ok(port), Some(other)) if port != other => format!("and the port is set to {other}"),
-            (Ok(port), _) => {
-                (self.device, self.port) = (Some(name.into()), Some(port));
-                return Ok(self);
+        // If the source is on a device that is closed to us, the others' lack of it is no news.
+        let closed = unlisted::explain(listed, |name| filter.may_take(name) && has_source(name));
+        if let Some(error) = closed.or_else(|| failures.into_iter().reduce(Error::and)) {
+            return error;
+        }
+        match (&self.devices, self.port) {
+            (Some((text, _)), Some(port)) if listed.iter().any(|name| filter.may_take(name)) => {
+                let text = Quoted(text);
+                Error::invalid(format!(
+                    "the device is given as {text}, and the port is set to {port}"
+                ))
             }
-            (Err(_), _) if !is_device(name) => return Ok(self),
-            (Err(_), _) => {
-                format!("and {} is no port number. Name one, as in {name}:1", Quoted(port))
-            }
-        };
-        Err(Error::invalid(format!("the device is given as {}, {why}", Quoted(text))))
+            _ => absent::no_device(listed, filter),
+        }
     }
 }
 
@@ -162,45 +209,92 @@ impl Device {
     /// [`Unsupported`](ErrorKind::Unsupported) for iWARP.
     #[doc(alias = "ibv_open_device")]
     pub fn open_with(selector: &Selector) -> Result<Self> {
-        let list = absent::device_list()?;
-        let selector = &selector.clone().split_port(&list)?;
-        let mut best: Option<(Self, GidEntry)> = None;
-        let mut failures: Vec<Error> = Vec::new();
-        for (position, entry) in list.entries().into_iter().enumerate() {
-            if selector.device.as_ref().is_some_and(|name| *name != entry.name) {
-                continue;
-            }
-            match Self::open_entry(&list, position, entry).and_then(|d| d.select(selector)) {
-                Ok(found) => best = better(best, found),
-                Err(error) => failures.push(error),
-            }
-        }
-        match best {
-            Some((device, _)) => Ok(device),
-            None => Err(combine(failures)
-                .unwrap_or_else(|| absent::no_device(&list, selector.device.as_deref()))),
-        }
+        let mut best = None;
+        Self::search(selector, |found| best = better(best.take(), found))?;
+        Ok(best.expect("a search that succeeds has found a port").0)
     }
 
-    /// Opens a device whatever the state of its ports, to look at it or to wait for its events.
+    /// Opens every usable port that `selector` describes, in the order of [`names`](Self::names),
+    /// for a program that uses several NICs. A device with two such ports comes twice.
+    ///
+    /// Like NCCL, it passes over ports that are down and devices that are closed to this process.
+    ///
+    /// # Errors
+    /// As [`open_with`](Self::open_with), so the list is never empty. It also fails if a limit of
+    /// the host, such as that on open files, would have made the list shorter.
+    pub fn open_all(selector: &Selector) -> Result<Vec<Self>> {
+        let mut all = Vec::new();
+        let failures = Self::search(selector, |(device, _)| all.push(device))?;
+        let is_shortage = |error: &Error| {
+            matches!(error.kind(), ErrorKind::OutOfResources | ErrorKind::MemoryLockLimit)
+        };
+        failures.into_iter().find(is_shortage).map_or(Ok(all), Err)
+    }
+
+    /// Gives each usable port to `take`, and returns why the others are not. Fails if none is.
+    fn search(selector: &Selector, mut take: impl FnMut((Self, GidEntry))) -> Result<Vec<Error>> {
+        let list = absent::device_list()?;
+        let listed = names_of(&list);
+        let filter = selector.filter(&listed)?;
+        let mut has_found = false;
+        let mut failures = Vec::new();
+        for opened in Self::open_each(&list, &filter) {
+            let Ok(device) = opened.map_err(|error| failures.push(error)) else { continue };
+            let ports = match selector.port {
+                Some(port) if filter.takes(device.name(), port) => vec![port],
+                Some(_) => Vec::new(),
+                None => filter.ports(device.name(), device.info().ports),
+            };
+            for port in ports {
+                match device.on_port(port, &selector.gid) {
+                    Ok(found) => {
+                        has_found = true;
+                        take(found);
+                    }
+                    Err(error) => failures.push(error),
+                }
+            }
+        }
+        if has_found { Ok(failures) } else { Err(selector.explain(&listed, &filter, failures)) }
+    }
+
+    /// Opens a device whatever the state of its ports, to look at it or to wait for its events. Of
+    /// a [list](Selector::device), it opens the first that the machine has.
     ///
     /// Its default port is the one in `name`, as in `mlx5_0:2`. Without that, it is the one that
     /// [`open`](Self::open) would choose, or else port 1.
     pub fn open_any_state(name: &str) -> Result<Self> {
         let list = absent::device_list()?;
-        let Selector { device, port, .. } = Selector::default().device(name).split_port(&list)?;
-        let mut entries = list.entries().into_iter().enumerate();
-        let found = entries.find(|(_, entry)| device.as_ref() == Some(&entry.name));
-        let (position, entry) = found.ok_or_else(|| absent::no_device(&list, device.as_deref()))?;
-        let device = Self::open_entry(&list, position, entry)?;
-        match port {
-            Some(port) => device.check_port(port).map(|()| Self { port, ..device }),
-            None => Ok(device.with_best_port()),
+        let listed = names_of(&list);
+        let filter = DeviceFilter::parse(name, Dialect::Either, &listed)?;
+        for opened in Self::open_each(&list, &filter) {
+            let device = opened?;
+            let ports = filter.ports(device.name(), device.info().ports);
+            if let Some(&port) = ports.first() {
+                let unusable = || device.check_port(port).map(|()| Self { port, ..device.clone() });
+                return device.best_of(ports).map_or_else(unusable, Ok);
+            }
         }
+        Err(absent::no_device(&listed, &filter))
     }
 
+    #[cfg(feature = "rdma-sys")]
     pub(crate) fn with_best_port(self) -> Self {
-        self.select(&Selector::default()).map_or(self, |(device, _)| device)
+        self.best_of(1..=self.info().ports).unwrap_or(self)
+    }
+
+    fn best_of(&self, ports: impl IntoIterator<Item = u8>) -> Option<Self> {
+        let usable = |port| self.on_port(port, &GidChoice::default()).ok();
+        Some(ports.into_iter().filter_map(usable).fold(None, better)?.0)
+    }
+
+    fn open_each(
+        list: &sys::DeviceList,
+        filter: &DeviceFilter,
+    ) -> impl Iterator<Item = Result<Self>> {
+        let taken =
+            list.entries().into_iter().enumerate().filter(|(_, it)| filter.may_take(&it.name));
+        taken.map(|(position, entry)| Self::open_entry(list, position, entry))
     }
 
     fn open_entry(
@@ -214,21 +308,12 @@ impl Device {
         Ok(Self::new(context, entry.name, info))
     }
 
-    fn select(&self, selector: &Selector) -> Result<(Self, GidEntry)> {
-        let mut best: Option<(Self, GidEntry)> = None;
-        let mut failures: Vec<Error> = Vec::new();
-        for port in selector.port.map_or(1..=self.info().ports, |port| port..=port) {
-            let device = Self { opened: self.opened.clone(), port, gid: selector.gid.clone() };
-            match self.active_port(port).and_then(|_| device.source_gid()) {
-                Ok(source) => best = better(best, (device, source)),
-                Err(error) => failures.push(error),
-            }
-        }
-        best.ok_or_else(|| {
-            let no_ports =
-                || Error::new(ErrorKind::PortDown, format!("{} has no port", self.name()));
-            combine(failures).unwrap_or_else(no_ports)
-        })
+    /// This device with `port` as its default, and the source that `gid` chooses there.
+    fn on_port(&self, port: u8, gid: &GidChoice) -> Result<(Self, GidEntry)> {
+        self.active_port(port)?;
+        let device = Self { opened: self.opened.clone(), port, gid: gid.clone() };
+        let source = device.source_gid()?;
+        Ok((device, source))
     }
 
     pub(crate) fn active_port(&self, number: u8) -> Result<PortInfo> {
@@ -275,9 +360,8 @@ fn better(best: Option<(Device, GidEntry)>, new: (Device, GidEntry)) -> Option<(
     best.into_iter().chain([new]).min_by_key(|(_, source)| source.rank())
 }
 
-/// One error that gives every candidate's reason.
-fn combine(failures: Vec<Error>) -> Option<Error> {
-    failures.into_iter().reduce(|all, next| all.and(next))
+fn names_of(list: &sys::DeviceList) -> Vec<String> {
+    list.entries().into_iter().map(|entry| entry.name).collect()
 }
 
 #[cfg(test)]

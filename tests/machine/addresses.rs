@@ -1,8 +1,11 @@
 //! Addresses that come and go, and links that are down.
 
+mod devices;
 #[cfg(feature = "cm")]
 mod listening;
 mod networks;
+#[cfg(feature = "cm")]
+mod rejections;
 #[cfg(feature = "cm")]
 mod shortages;
 

@@ -3,7 +3,7 @@
 use std::fmt::Display;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
 
-use super::failure::{NO_DEVICE_REMEDY, blame_device, why_no_device};
+use super::failure::{NO_DEVICE_REMEDY, blame_device, no_device_on};
 use super::resolve::Ends;
 use crate::device::ipv6;
 use crate::error::{Error, ErrorKind, Result};
@@ -154,10 +154,9 @@ pub(super) fn cannot_bind(local: SocketAddr, errno: Errno) -> Error {
             let why = "that port is in use, and a listener on all addresses cannot share one";
             failed(ErrorKind::AddressInUse, why).and(WHO)
         }
-        Some(Interface { name, .. }) => {
-            let (kind, why) = why_no_device(local.ip(), &name);
-            blame_device(&what, failed(kind, &format!("that address is on {name}, {why}")))
-        }
+        Some(Interface { name, .. }) => no_device_on(&name, local.ip(), &what, |kind, why| {
+            failed(kind, &format!("that address is on {name}, {why}"))
+        }),
         None => blame_device(&what, no_device("rdma_cm found no RDMA device")),
     }
 }

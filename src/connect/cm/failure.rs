@@ -3,19 +3,13 @@
 use std::net::{IpAddr, SocketAddr};
 
 use super::address::{lacks_scope, source_toward};
+use super::rejection;
 use super::resolve::Ends;
-use crate::device::{Device, absent};
+use crate::device::{Device, absent, unlisted};
 use crate::error::host::{self, HANDLES, OBJECTS};
 use crate::error::{Error, ErrorKind};
 use crate::sys::cm::Event;
 use crate::sys::{self, Errno};
-
-/// Reasons of the InfiniBand CM's REJ, and statuses of its SIDR reply.
-const REJ_INVALID_SERVICE: i32 = 8;
-const REJ_INVALID_MTU: i32 = 26;
-const REJ_BY_CONSUMER: i32 = 28;
-const SIDR_UNSUPPORTED: i32 = 1;
-const SIDR_REJECT: i32 = 2;
 
 pub(super) const NO_DEVICE_REMEDY: &str = "`rdma link` lists the interfaces that have one; \
     loopback has none, so use the address of such an interface even within one host";
@@ -39,16 +33,29 @@ pub(super) fn blame_device(what: &str, otherwise: Error) -> Error {
     }
 }
 
-/// Why rdma_cm finds no device for the address `ip` of our `interface`. The text follows the
-/// interface's name.
-pub(super) fn why_no_device(ip: IpAddr, interface: &str) -> (ErrorKind, String) {
+/// Why rdma_cm finds no device for the address `ip` of our `interface`. `failed` makes the error
+/// from a text that follows the interface's name, and `what` follows "cannot".
+pub(super) fn no_device_on(
+    interface: &str,
+    ip: IpAddr,
+    what: &str,
+    failed: impl Fn(ErrorKind, &str) -> Error,
+) -> Error {
+    let is_owner = |name: &String| {
+        unlisted::has_address(name, ip) || unlisted::shares_hardware(name, interface)
+    };
+    let owner = unlisted::kernel_devices().into_iter().find(is_owner);
+    if let Some((name, Err(closed))) = owner.as_ref().map(|it| (it, Device::open_any_state(it))) {
+        return closed.context(format_args!("cannot {what}, since {interface} is on {name}"));
+    }
     let of_device = |name: String| {
         let device = Device::open_any_state(&name).ok()?;
         let table = (1..=device.info().ports).filter_map(|port| device.gids(port).ok()).flatten();
         let own: Vec<_> = table.filter(|it| it.interface.as_deref() == Some(interface)).collect();
         (!own.is_empty()).then(|| (name, own.iter().any(|entry| entry.gid == ip.into())))
     };
-    match Device::names().into_iter().flatten().find_map(of_device) {
+    let by_gids = Device::names().into_iter().flatten().find_map(of_device);
+    let (kind, why) = match by_gids.or(owner.map(|name| (name, true))) {
         None => (ErrorKind::NoDevice, format!("which is on no RDMA device. {NO_DEVICE_REMEDY}")),
         Some((name, false)) => (
             ErrorKind::NoGid,
@@ -64,7 +71,8 @@ pub(super) fn why_no_device(ip: IpAddr, interface: &str) -> (ErrorKind, String) 
                  device is new, try again"
             ),
         ),
-    }
+    };
+    blame_device(what, failed(kind, &why))
 }
 
 pub(super) fn cannot_create(errno: Errno) -> Error {
@@ -95,36 +103,47 @@ pub(super) const TAKE_REQUEST: &str = "take a connection request";
 /// For a listener on all addresses, librdmacm opens the device when a request comes. If that fails,
 /// it drops the request without a word.
 pub(super) fn why_swallowed() -> Option<Error> {
-    let closed =
-        || Device::open_default().err().filter(|e| e.kind() == ErrorKind::PermissionDenied);
     let cgroup = |diagnosis| Error::diagnosed(TAKE_REQUEST, Errno(libc::EAGAIN), diagnosis);
+    // librdmacm does not say which device the request came in on.
+    let closed = || {
+        let listed = Device::names().ok()?;
+        let failures = listed.iter().filter_map(|name| Device::open_any_state(name).err());
+        let forbidden = failures.filter(|error| error.kind() == ErrorKind::PermissionDenied);
+        let reasons = forbidden.chain(unlisted::explain(&listed, |_| true)).reduce(Error::and)?;
+        Some(reasons.context(format_args!(
+            "cannot {TAKE_REQUEST}, which may have come in on a device that is closed to us"
+        )))
+    };
     (sys::fd::check_spare(2).err().map(|errno| Error::os(TAKE_REQUEST, errno)))
         .or_else(|| host::rdma_cgroup(&[OBJECTS, HANDLES], None).map(cgroup))
-        .or_else(|| Some(closed()?.context(format_args!("cannot {TAKE_REQUEST}"))))
+        .or_else(closed)
 }
 
 pub(super) fn cannot_resolve(ends: Ends, errno: Errno) -> Error {
     let Ends { local, peer } = ends;
     let local = local.map(|local| local.ip()).filter(|ip| !ip.is_unspecified());
     let from = |word: &str| local.map(|ip| format!(" {word} {ip}")).unwrap_or_default();
-    let (ip, what) = (peer.ip(), format!("resolve {peer}{}", from("from")));
+    let ip = peer.ip();
+    let what = format!("resolve {peer}{}", from("from"));
     let failed = |kind, why: String| {
         Error::new(kind, format!("cannot {what}: {errno}: {why}")).with_errno(errno)
     };
     let error = match errno.0 {
-        libc::ENODEV | libc::EADDRNOTAVAIL | libc::EOPNOTSUPP => {
-            let (kind, why) = match source_toward(ends) {
-                Some((source, interface)) => {
-                    let (kind, why) = why_no_device(source, &interface);
-                    (kind, format!("the route to it leaves by {interface}, {why}"))
-                }
-                None => (
-                    ErrorKind::NoDevice,
-                    format!("rdma_cm found no RDMA device that leads to it. {NO_DEVICE_REMEDY}"),
-                ),
-            };
-            blame_device(&what, failed(kind, why))
+        libc::ENODEV if ip.is_unspecified() => {
+            let why = "that address names no host, and suits only a listener. Call the address of \
+                the server's RDMA interface, even within one host";
+            failed(ErrorKind::NoDevice, why.into())
         }
+        libc::ENODEV | libc::EADDRNOTAVAIL | libc::EOPNOTSUPP => match source_toward(ends) {
+            Some((source, interface)) => no_device_on(&interface, source, &what, |kind, why| {
+                failed(kind, format!("the route to it leaves by {interface}, {why}"))
+            }),
+            None => {
+                let why =
+                    format!("rdma_cm found no RDMA device that leads to it. {NO_DEVICE_REMEDY}");
+                blame_device(&what, failed(ErrorKind::NoDevice, why))
+            }
+        },
         libc::ENETUNREACH | libc::EHOSTUNREACH => {
             let why = format!("there is no route to it. Check `ip route get {ip}{}`", from("from"));
             failed(ErrorKind::NoRoute, why)
@@ -160,55 +179,26 @@ pub(super) fn device_removed() -> Error {
 
 /// What an event means that is not the one we asked `peer` for. `None` if it means nothing.
 pub(super) fn of_answer(peer: SocketAddr, event: Event) -> Option<Error> {
-    use sys::{RDMA_CM_EVENT_REJECTED as REJECTED, RDMA_CM_EVENT_UNREACHABLE as UNREACHABLE};
-    Some(match (event.kind, event.status) {
-        (REJECTED, REJ_INVALID_SERVICE) | (UNREACHABLE, SIDR_UNSUPPORTED) => {
-            let message = format!(
-                "nobody listens on {peer}. Start the server first, and check its port and \
-                 transport (`rdma resource show cm_id` there)"
-            );
-            Error::new(ErrorKind::NobodyListening, message)
+    match event.kind {
+        sys::RDMA_CM_EVENT_REJECTED => {
+            Some(rejection::of_request(peer, event.status, event.private_data))
         }
-        (REJECTED, REJ_BY_CONSUMER) | (UNREACHABLE, SIDR_REJECT) => {
-            let end = event.private_data.iter().rposition(|&byte| byte != 0);
-            let message = match end.map(|end| event.private_data[..=end].escape_ascii()) {
-                Some(said) => format!("{peer} rejected the connection, saying \"{said}\""),
-                // The peer's kernel gives this same answer when no listener matches the address.
-                None => format!(
-                    "the request to {peer} was turned away without a reason. Either nobody listens \
-                     on that {} address, and port {} is bound to another address or IP family of \
-                     that host (see `rdma resource show cm_id` there), or the program that listens \
-                     refused the request, or has too many waiting (see its log)",
-                    if peer.is_ipv4() { "IPv4" } else { "IPv6" },
-                    peer.port()
-                ),
-            };
-            Error::new(ErrorKind::Rejected, message).with_rejection_data(event.private_data)
+        // A negative status is an errno, and no answer.
+        sys::RDMA_CM_EVENT_UNREACHABLE if event.status > 0 => {
+            Some(rejection::of_lookup(peer, event.status, event.private_data))
         }
-        (REJECTED, REJ_INVALID_MTU) => {
-            let message =
-                format!("{peer} rejected the connection, since the path's MTU is too large for it");
-            Error::new(ErrorKind::Rejected, message)
-                .and("Set `QpConfig::max_mtu` to its port's MTU")
-        }
-        (REJECTED, reason) => {
-            let message = format!(
-                "the kernel of {peer} rejected the connection with the InfiniBand CM's reason \
-                 {reason}. Compare both sides' MTU, GID type and partition"
-            );
-            Error::new(ErrorKind::Rejected, message)
-        }
-        _ => return of_interruption(peer, &event),
-    })
+        _ => of_interruption(peer, &event),
+    }
 }
 
 /// The events that end any exchange with `peer`.
 pub(super) fn of_interruption(peer: SocketAddr, event: &Event) -> Option<Error> {
     Some(match event.kind {
         sys::RDMA_CM_EVENT_UNREACHABLE => vanished(peer, "it stopped answering"),
-        sys::RDMA_CM_EVENT_REJECTED | sys::RDMA_CM_EVENT_DISCONNECTED => {
-            vanished(peer, "it gave up")
+        sys::RDMA_CM_EVENT_REJECTED => {
+            rejection::of_acceptance(peer, event.status, &event.private_data)
         }
+        sys::RDMA_CM_EVENT_DISCONNECTED => vanished(peer, "it gave up"),
         sys::RDMA_CM_EVENT_CONNECT_ERROR => vanished(peer, "its answer could not be used"),
         sys::RDMA_CM_EVENT_DEVICE_REMOVAL => device_removed(),
         _ => return None,

@@ -8,18 +8,26 @@ use crate::support::*;
 fn a_device_is_taken_with_its_port() {
     let default = Device::open_default().unwrap();
     let (name, port) = (default.name(), default.port());
-    for text in [format!("{name}:{port}"), format!("{name}/{port}")] {
+    for text in [
+        format!("{name}:{port}"),
+        format!("{name}/{port}"),
+        format!("\u{feff}\"{name}:{port}\"\r\n"),
+        format!("mlx9_9, {name}:{port}"),
+        format!("={name}:{port}:0:0"),
+    ] {
         for device in [Device::open(&text).unwrap(), Device::open_any_state(&text).unwrap()] {
             assert_eq!((device.name(), device.port()), (name, port));
         }
     }
     for (text, words) in [
         (format!("{name}:9"), "no port 9"),
-        (format!("{name}:1\n"), r#""1\n" is no port number"#),
-        (format!("{name}:1,{name}:2"), "Name one"),
+        (format!("{name}:one"), r#""one" is no port number"#),
+        ("mlx9_8,mlx9_9".into(), r#"named "mlx9_8" or "mlx9_9". The devices are"#),
+        (format!("^{}", Device::names().unwrap().join(",")), "leaves out every device"),
+        ("lo".into(), "lo is a network interface"),
+        (String::new(), r#"named """#),
         ("mlx9_9:1".into(), r#"named "mlx9_9""#),
         ("ml\u{445}5_0".into(), r#"named "ml\u{445}5_0""#),
-        (format!("\u{feff}{name}"), r#""\u{feff}"#),
     ] {
         assert_mentions(&Device::open(&text).unwrap_err(), &[words]);
         assert_mentions(&Device::open_any_state(&text).unwrap_err(), &[words]);
