@@ -35,6 +35,13 @@ fn build() -> Result<(), String> {
     if env::var("CARGO_CFG_TARGET_OS").as_deref() != Ok("linux") {
         return Err("qpair needs rdma-core, which exists on Linux only".into());
     }
+    // musl has no `dlvsym`. Without the version, a provider's function may have another signature.
+    if let Some(libc) = env::var("CARGO_CFG_TARGET_ENV").ok().filter(|libc| libc != "gnu") {
+        return Err(format!(
+            "qpair needs glibc, and this target has {libc:?}. It finds functions of rdma-core's \
+             providers by their symbol versions. Build for a target that ends in -linux-gnu"
+        ));
+    }
     let libraries: &[Library] = if cfg!(feature = "cm") { &[VERBS, CM] } else { &[VERBS] };
     if !cfg!(feature = "dlopen") {
         libraries.iter().try_for_each(|library| link(library.name))?;

@@ -38,6 +38,7 @@ pub(crate) fn has_address(device: &str, ip: IpAddr) -> bool {
 
 /// Whether `interface` is on the hardware of `device`. That is all that ties an IPoIB interface to
 /// its device.
+#[cfg(feature = "cm")]
 pub(crate) fn shares_hardware(device: &str, interface: &str) -> bool {
     Path::new("/sys/class/net").join(interface).join("device/infiniband").join(device).exists()
 }

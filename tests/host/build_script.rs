@@ -1,23 +1,38 @@
-//! What the build script makes of `QPAIR_LIB_DIR`.
+//! What the build script makes of `QPAIR_LIB_DIR` and of the target.
 
 use std::ffi::OsStr;
 use std::fs;
 use std::os::unix::ffi::OsStrExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::sync::LazyLock;
 
-#[test]
-fn the_library_directory_is_taken_or_quoted_in_the_refusal() {
-    let work = Path::new(env!("CARGO_TARGET_TMPDIR")).join("build script");
-    let (script, libraries) = (work.join("build"), work.join("my libraries"));
-    fs::create_dir_all(&libraries).unwrap();
-    fs::write(libraries.join("libibverbs.so"), "").unwrap();
+static SCRIPT: LazyLock<PathBuf> = LazyLock::new(|| {
+    let script = Path::new(env!("CARGO_TARGET_TMPDIR")).join("build-script");
     let source = concat!(env!("CARGO_MANIFEST_DIR"), "/build.rs");
     let mut rustc = Command::new(Path::new(env!("CARGO")).with_file_name("rustc"));
     assert!(rustc.args(["--edition=2024", source, "-o"]).arg(&script).status().unwrap().success());
+    script
+});
+
+#[test]
+fn a_target_without_glibc_is_refused_by_name() {
+    let mut command = Command::new(&*SCRIPT);
+    command.env("CARGO_CFG_TARGET_OS", "linux").env("CARGO_CFG_TARGET_ENV", "musl");
+    let output = command.output().unwrap();
+    assert!(!output.status.success());
+    let text = String::from_utf8(output.stdout).unwrap();
+    support::assert_mentions(&text, &["cargo::error=qpair needs glibc", "musl", "-linux-gnu"]);
+}
+
+#[test]
+fn the_library_directory_is_taken_or_quoted_in_the_refusal() {
+    let libraries = Path::new(env!("CARGO_TARGET_TMPDIR")).join("my libraries");
+    fs::create_dir_all(&libraries).unwrap();
+    fs::write(libraries.join("libibverbs.so"), "").unwrap();
 
     let run = |value: &[u8]| -> (bool, String) {
-        let mut command = Command::new(&script);
+        let mut command = Command::new(&*SCRIPT);
         command.env("CARGO_CFG_TARGET_OS", "linux").env("QPAIR_LIB_DIR", OsStr::from_bytes(value));
         let output = command.output().unwrap();
         let text = String::from_utf8(output.stdout).unwrap();

@@ -5,3 +5,4 @@ mod compile_fail;
 mod formats;
 mod layers;
 mod layout;
+mod snippets;

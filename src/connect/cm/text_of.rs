@@ -20,7 +20,7 @@ pub(super) fn text_of<'h, T>(host: &'h T) -> Option<(&'h str, Option<u16>)> {
             .or_else(|| cast::<T, String>(host).map(|text| whole(text)))
             .or_else(|| cast::<T, &String>(host).map(|text| whole(text)))
             .or_else(|| cast::<T, &&String>(host).map(|text| whole(text)))
-            .or_else(|| cast::<T, (&str, u16)>(host).map(|it| pair(it)))
+            .or_else(|| cast::<T, (&str, u16)>(host).map(pair))
             .or_else(|| cast::<T, &(&str, u16)>(host).map(|it| pair(it)))
             .or_else(|| cast::<T, (String, u16)>(host).map(owned_pair))
             .or_else(|| cast::<T, &(String, u16)>(host).map(|it| owned_pair(it)))
