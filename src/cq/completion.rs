@@ -169,6 +169,7 @@ impl Completion {
                 vendor_error,
                 path,
                 pages_done,
+                is_source: Default::default(),
             });
         }
         // For the send queue these fields are undefined, or a later request's.

@@ -21,6 +21,17 @@ pub struct CompletionError {
     pub(crate) vendor_error: u32,
     pub(crate) path: Option<FailedPath>,
     pub(crate) pages_done: u16,
+    pub(crate) is_source: IsSource,
+}
+
+/// Whether it is the source of an [`Error`], which has its text. That counts in no comparison.
+#[derive(Clone, Copy, Default, Eq)]
+pub(crate) struct IsSource(bool);
+
+impl PartialEq for IsSource {
+    fn eq(&self, _: &Self) -> bool {
+        true
+    }
 }
 
 /// A connection whose peer did not answer.
@@ -106,6 +117,9 @@ impl CompletionError {
 
 impl fmt::Display for CompletionError {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if self.is_source.0 && !f.alternate() {
+            return write!(f, "Status::{:?}", self.status());
+        }
         write!(f, "{} {} on QP {} failed: {}", self.kind, self.tag, self.qp_num, self.status())?;
         if self.vendor_error != 0 {
             write!(f, " (vendor error {:#x})", self.vendor_error)?;
@@ -124,7 +138,7 @@ impl fmt::Display for CompletionError {
 
 impl fmt::Debug for CompletionError {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        fmt::Display::fmt(self, f)
+        write!(f, "{self:#}")
     }
 }
 
@@ -133,9 +147,9 @@ impl std::error::Error for CompletionError {}
 impl From<CompletionError> for Error {
     #[cold]
     fn from(error: CompletionError) -> Self {
-        Self::new(ErrorKind::Completion, error.to_string().trim_end_matches('.'))
+        Self::new(ErrorKind::Completion, format!("{error:#}").trim_end_matches('.'))
             .with_status(error.status())
-            .with_source(error)
+            .with_source(CompletionError { is_source: IsSource(true), ..error })
     }
 }
 

@@ -9,7 +9,7 @@ mod refused;
 use std::fmt::{self, Display};
 use std::io;
 use std::panic::AssertUnwindSafe;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 pub use completion::CompletionError;
 pub(crate) use completion::FailedPath;
@@ -30,6 +30,9 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 /// itself. For programs, [`source`](std::error::Error::source) gives the [`PostError`], the
 /// [`CompletionError`] or the [`io::Error`] that this error was made from.
 ///
+/// So that a report with the whole chain says nothing twice, an error of this crate that `source`
+/// gives prints only as its name. With `{:#}` it prints its text.
+///
 /// Every error of this crate converts into this type and into [`io::Error`], so `?` works in
 /// functions that return either. [`io::Error::downcast`] gives this type back.
 ///
@@ -49,7 +52,6 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 /// assert_eq!(error.kind(), ErrorKind::NoDevice);
 /// println!("{error}"); // names the devices that exist
 /// ```
-#[derive(Clone)]
 pub struct Error(Box<Details>);
 
 #[derive(Clone)]
@@ -62,6 +64,16 @@ struct Details {
     rejection_data: Option<Vec<u8>>,
     /// It is only ever read, so a panic cannot leave it half changed.
     source: Option<Arc<AssertUnwindSafe<Box<dyn std::error::Error + Send + Sync>>>>,
+    is_source: bool,
+    as_source: OnceLock<Error>,
+}
+
+// A copy of a source is an error in its own right again.
+impl Clone for Error {
+    fn clone(&self) -> Self {
+        let details = Details::clone(&self.0);
+        Self(Box::new(Details { is_source: false, as_source: OnceLock::new(), ..details }))
+    }
 }
 
 /// The class of an [`Error`].
@@ -146,6 +158,8 @@ impl Error {
             status: None,
             rejection_data: None,
             source: None,
+            is_source: false,
+            as_source: OnceLock::new(),
         }))
     }
 
@@ -231,6 +245,7 @@ impl Error {
     #[must_use]
     pub fn context(mut self, what: impl Display) -> Self {
         self.0.message = format!("{what}: {}", self.0.message);
+        self.0.as_source.take();
         self
     }
 
@@ -238,6 +253,16 @@ impl Error {
     pub(crate) fn and(mut self, sentence: impl Display) -> Self {
         self.0.message = format!("{}. {sentence}", self.0.message);
         self
+    }
+
+    /// This error, but printing only as its kind. Return it from the `source` of an error type that
+    /// prints this one's text itself, so that a report has that text once.
+    pub fn as_source(&self) -> &(dyn std::error::Error + 'static) {
+        self.0.as_source.get_or_init(|| {
+            let mut copy = self.clone();
+            copy.0.is_source = true;
+            copy
+        })
     }
 
     /// The class of the failure.
@@ -343,6 +368,9 @@ pub(crate) fn check_limit(
 
 impl Display for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if self.0.is_source && !f.alternate() {
+            return write!(f, "ErrorKind::{:?}", self.0.kind);
+        }
         f.write_str(&self.0.message)
     }
 }

@@ -31,13 +31,30 @@ pub struct Refused<T, E = PostError> {
     as_source: fn(&E) -> &(dyn std::error::Error + 'static),
 }
 
+/// What a [`Refused`] can hold. With `{:#}` it prints its whole text.
+pub(crate) trait Reason {
+    fn source_of_refusal(&self) -> &(dyn std::error::Error + 'static);
+}
+
+impl Reason for PostError {
+    fn source_of_refusal(&self) -> &(dyn std::error::Error + 'static) {
+        self
+    }
+}
+
+impl Reason for Error {
+    fn source_of_refusal(&self) -> &(dyn std::error::Error + 'static) {
+        self.as_source()
+    }
+}
+
 impl<T, E> Refused<T, E> {
     #[inline]
     pub(crate) fn new(reason: E, value: T) -> Self
     where
-        E: std::error::Error + 'static,
+        E: Reason,
     {
-        Self { reason, value, as_source: |reason| reason }
+        Self { reason, value, as_source: E::source_of_refusal }
     }
 
     /// Why the call was refused.
@@ -58,13 +75,13 @@ impl<T, E> Refused<T, E> {
 
 impl<T, E: Display> Display for Refused<T, E> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.reason.fmt(f)
+        write!(f, "{:#}", self.reason)
     }
 }
 
 impl<T, E: Display> Debug for Refused<T, E> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.reason.fmt(f)
+        write!(f, "{:#}", self.reason)
     }
 }
 

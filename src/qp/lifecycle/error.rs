@@ -78,7 +78,7 @@ impl<T: Transport, M: Mode> fmt::Debug for TransitionError<T, M> {
 
 impl<T: Transport, M: Mode> std::error::Error for TransitionError<T, M> {
     fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
-        Some(&self.error)
+        Some(self.error.as_source())
     }
 }
 

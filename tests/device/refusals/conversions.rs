@@ -57,3 +57,59 @@ fn only_the_error_that_has_the_queue_pair_says_so() {
     assert_mentions(&failed, &["handed back in RESET"]);
     assert!(!Error::from(failed).to_string().contains("handed back"));
 }
+
+/// What anyhow and eyre print: the error, and then each of its sources.
+#[track_caller]
+fn assert_said_once(error: &(dyn std::error::Error + 'static), sentence: &str) {
+    let chain = std::iter::successors(Some(error), |&error| error.source());
+    let lines: Vec<String> = chain.map(ToString::to_string).collect();
+    assert_mentions(&lines[0], &[sentence]);
+    for (at, line) in lines.iter().enumerate().skip(1) {
+        let is_new = lines[..at].iter().all(|above| !above.contains(line));
+        assert!(is_new && !line.contains(sentence), "{lines:#?}");
+    }
+}
+
+#[track_caller]
+fn assert_said_once_in_every_form<E>(mut fail: impl FnMut() -> E, sentence: &str)
+where
+    E: std::error::Error + Into<Error> + Into<io::Error> + 'static,
+{
+    assert_said_once(&fail(), sentence);
+    assert_said_once(&Into::<Error>::into(fail()).context("in a test"), sentence);
+    assert_said_once(&Into::<io::Error>::into(fail()), sentence);
+}
+
+#[test]
+fn a_chain_of_sources_says_each_thing_once() {
+    let mut rig = Rig::new();
+    let mut qp = rig.init::<Ud>(QpConfig::default().recv_depth(1));
+    qp.post_recv(0, ()).unwrap();
+    assert_said_once_in_every_form(|| qp.post_recv(1, ()).unwrap_err(), "the queue is full");
+    assert_mentions(&format!("{:#}", PostError::QueueFull), &["poll its completions"]);
+
+    drop(qp);
+    let flushed = rig.next().result().unwrap_err();
+    assert_said_once_in_every_form(|| flushed, "on QP");
+    let converted = Error::from(flushed);
+    assert_eq!(*source::<CompletionError>(&converted), flushed);
+    assert_eq!(format!("{:#}", converted.source().unwrap()), flushed.to_string());
+
+    let pool = || rig.pd.alloc_pool(1, 8).unwrap();
+    let busy = || {
+        let pool = pool();
+        let _taken = pool.take();
+        pool.deregister().unwrap_err()
+    };
+    let refused = busy();
+    assert_said_once_in_every_form(busy, &refused.reason().to_string());
+    assert_eq!(source::<Error>(&refused).kind(), ErrorKind::Busy);
+
+    let _fault = interpose::fail("ibv_modify_qp", libc::EINVAL);
+    let step = || rig.pd.create_qp::<Ud>(&rig.cq, QpConfig::default()).unwrap().into_init();
+    assert_said_once_in_every_form(|| step().unwrap_err(), "EINVAL");
+    let failed = step().unwrap_err();
+    let inner = source::<Error>(&failed);
+    assert_eq!(inner.os_error(), Some(libc::EINVAL));
+    assert_eq!(inner.clone().to_string(), failed.error().to_string());
+}
