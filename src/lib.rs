@@ -25,37 +25,104 @@ mod wait;
 
 // These come after `qp`, so that rustdoc lists the methods that they add to `Qp` after its own.
 mod connect;
-#[cfg(feature = "rdma-sys")]
 mod interop;
+mod peer_qp;
 #[cfg(feature = "tokio")]
 pub mod service;
 
-pub use connect::TimedStream;
+// What a first program needs. All else is in one of the groups below.
 #[cfg(feature = "cm")]
 pub use connect::cm;
-pub use cq::{Completion, CompletionChannel, Cq, CqConfig, CqHandle, Sender, Success};
-pub use device::{AddressHandle, Device, DeviceInfo, Event, Events, GidEntry, LinkLayer, Pd};
-pub use device::{PortInfo, PortState, Selector};
-pub use error::{CompletionError, Error, ErrorKind, PostError, Refused, Result};
-pub use kinds::Connectionless;
-#[cfg(feature = "efa")]
-pub use kinds::Srd;
-pub use kinds::{Access, Cause, CqId, RequestKind, SrqId, Status};
-pub use kinds::{CanEnterError, CanEnterRts, CanReceive, CanReconfigure, Initialized, Is};
-pub use kinds::{Connected, Managed, Mode, Raw, Rc, Reliable, Transport, TransportKind, Uc, Ud};
-pub use kinds::{Errored, Init, QpState, Reset, Rtr, Rts, Sqd, Sqe, State, Unknown};
-pub use memory::{Allocation, Buffer, DmaBuf, Exposed, Memory, Pool, ReadOnly, Region};
-pub use memory::{MrConfig, RegionKind, SgList, Window};
-pub use post::{Page, PageList, Postable, Readable, RecvBatch, Request, SendBatch, Writable};
-pub use qp::{AnyQp, Attrs, Finding, Migration, Qp, QpConfig, QpInfo, TransitionError, Verdict};
-pub use srq::{Srq, SrqConfig};
-pub use values::{AckTimeout, Mtu, PKey, Psn, QKey, RetryCount, RnrRetry, RnrTimer};
-pub use values::{AlternatePath, Endpoint, Gid, GidType, PathOptions, RemoteSlice};
+pub use cq::{Completion, Cq};
+pub use device::{Device, Pd};
+pub use error::{Error, Result};
+pub use kinds::{Access, Rc};
+pub use memory::{Allocation, Buffer, Region};
+pub use qp::{Qp, QpConfig};
+pub use values::{Endpoint, RemoteSlice};
 
-/// The C types behind `as_raw` and the [raw](Raw) posts, as rdma-core's manual describes them.
+// Every name of a group is at the root too.
+#[doc(no_inline)]
+pub use self::{
+    addresses::*, attributes::*, completions::*, devices::*, engines::*, errors::*, regions::*,
+    requests::*, states::*, transports::*,
+};
+
+/// Where packets go: GIDs, keys, paths and address handles.
+pub mod addresses {
+    pub use crate::connect::TimedStream;
+    pub use crate::device::AddressHandle;
+    pub use crate::values::{AlternatePath, Gid, GidType, PKey, PathOptions, QKey};
+}
+
+/// What a step between states can set, and what the device reports of it.
+pub mod attributes {
+    pub use crate::qp::{Attrs, Finding, Migration, QpInfo, Verdict};
+    pub use crate::values::{AckTimeout, Mtu, Psn, RetryCount, RnrRetry, RnrTimer};
+}
+
+/// What a [`Completion`] tells, and more ways to make, share and wait for a [`Cq`].
+pub mod completions {
+    pub use crate::cq::{CompletionChannel, CqConfig, CqHandle, Sender, Success};
+    pub use crate::kinds::{CqId, RequestKind, Status};
+}
+
+/// Choosing a [`Device`], and its limits, ports and events.
+pub mod devices {
+    pub use crate::device::{DeviceInfo, Event, Events, GidEntry, LinkLayer};
+    pub use crate::device::{PortInfo, PortState, Selector};
+}
+
+/// For transfer engines: page lists, and one queue pair type for RC and SRD.
+pub mod engines {
+    pub use crate::peer_qp::{PeerQp, PeerSetup};
+    pub use crate::post::{Page, PageList};
+}
+
+/// The kinds of [`Error`], and the errors that give something back.
+pub mod errors {
+    pub use crate::error::{CompletionError, ErrorKind, PostError, Refused};
+    pub use crate::kinds::Cause;
+    pub use crate::qp::TransitionError;
+}
+
+/// Registered memory: the kinds of [`Region`], their options, pools and windows.
+pub mod regions {
+    #[doc(no_inline)]
+    pub use self::Opaque as DmaBuf;
+    pub use crate::memory::{Exposed, Opaque, ReadOnly, RegionKind};
+    pub use crate::memory::{Memory, MrConfig, Pool, Window};
+}
+
+/// Every operation that can be posted, batches, and shared receive queues.
+pub mod requests {
+    pub use crate::kinds::SrqId;
+    pub use crate::memory::SgList;
+    pub use crate::post::{Postable, Readable, RecvBatch, Request, SendBatch, Writable};
+    pub use crate::srq::{Srq, SrqConfig};
+}
+
+/// The states of a [`Qp`]: as types, as values, and as the sets that each method needs.
+pub mod states {
+    pub use crate::kinds::{CanEnterError, CanEnterRts, CanReceive, CanReconfigure, Initialized};
+    pub use crate::kinds::{Errored, Init, Is, QpState, Reset, Rtr, Rts, Sqd, Sqe, State, Unknown};
+    pub use crate::qp::AnyQp;
+}
+
+/// The transports beside [`Rc`], what each can do, and the two modes of posting.
+pub mod transports {
+    #[cfg(feature = "efa")]
+    pub use crate::kinds::Srd;
+    pub use crate::kinds::{Connected, Connectionless, Reliable, Transport, TransportKind, Uc, Ud};
+    pub use crate::kinds::{Managed, Mode, Raw};
+    pub use crate::qp::ConnectionlessRtr;
+}
+
+/// The C types behind `as_raw`, `from_raw` and the [raw](Raw) posts, as rdma-core's manual describes them.
 pub mod ffi {
     #[cfg(feature = "cm")]
     pub use crate::sys::rdma_cm_id;
+    pub use crate::sys::{IBV_QP_INIT_ATTR_PD, IBV_QPT_RC, IBV_QPT_UC, IBV_QPT_UD};
     pub use crate::sys::{IBV_SEND_FENCE, IBV_SEND_INLINE, IBV_SEND_SIGNALED, IBV_SEND_SOLICITED};
     pub use crate::sys::{IBV_WC_GRH, IBV_WC_RECV, IBV_WC_RECV_RDMA_WITH_IMM, IBV_WC_SUCCESS};
     pub use crate::sys::{IBV_WC_WITH_IMM, IBV_WC_WITH_INV, IBV_WC_WR_FLUSH_ERR};
@@ -66,4 +133,5 @@ pub mod ffi {
     pub use crate::sys::{IBV_WR_SEND, IBV_WR_SEND_WITH_IMM, IBV_WR_SEND_WITH_INV};
     pub use crate::sys::{ibv_ah, ibv_comp_channel, ibv_context, ibv_cq, ibv_mr, ibv_mw, ibv_pd};
     pub use crate::sys::{ibv_qp, ibv_recv_wr, ibv_send_wr, ibv_sge, ibv_srq, ibv_wc};
+    pub use crate::sys::{ibv_qp_cap, ibv_qp_init_attr, ibv_qp_init_attr_ex};
 }

@@ -6,12 +6,13 @@
 //! second$ transfer send --to 192.0.2.1
 //! ```
 //!
-//! The sender makes three transfers: a plain one, one that it cancels and resumes, and one during
-//! which the receiver dies and returns. After each step the receiver checks every byte of its cache.
+//! The sender makes four transfers: a plain one, one that it cancels and resumes, one during which
+//! the receiver dies and returns, and one that it gives up because the receiver stalls. After each
+//! step of the first three, the receiver checks every byte of its cache.
 //! TCP carries the handshakes and those orders, and nothing is authenticated.
 //!
-//! It uses RC, or on EFA it uses SRD, for which it must be built with the feature `efa`. The cache is
-//! host memory; `docs/gpu.md` shows the one call that differs for a GPU.
+//! The same code uses RC, or SRD on EFA, for which it must be built with the feature `efa`. The cache
+//! is host memory; `docs/gpu.md` shows the one call that differs for a GPU.
 #![deny(unsafe_code)]
 
 mod cache;

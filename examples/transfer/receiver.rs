@@ -36,7 +36,8 @@ fn serve(nics: &[Pd], cache: &Cache, control: &mut Control) -> Result<Message> {
     let mut lanes = Vec::new();
     for nic in (0..nics.len()).cycle().take(count as usize) {
         let mut lane = Lane::connect(&nics[nic], &control.0)?;
-        (0..LISTS).try_for_each(|_| lane.expect_list())?;
+        // Enough for its share of one transfer. An immediate's receive needs no memory.
+        (0..LISTS.div_ceil(count as usize)).try_for_each(|_| lane.qp.post_recv(0, ()))?;
         // Each NIC has a key of its own for the same memory.
         control.send_key(cache.on_nic(nic).remote())?;
         lanes.push(lane);
@@ -71,7 +72,7 @@ fn collect(lanes: &mut [Lane], landed: &mut Lists, wanted: Lists) -> Result<()> 
             while let Some(done) = lane.cq.poll()? {
                 let list = done.result()?.imm().and_then(|list| Lists::checked_shl(1, list));
                 *landed |= list.ok_or("the peer sent a message that names no list")?;
-                lane.expect_list()?;
+                lane.qp.post_recv(0, ())?;
             }
         }
         thread::yield_now();

@@ -1,4 +1,4 @@
-//! The end that writes the pages, and the three transfers that it makes.
+//! The end that writes the pages, and the four transfers that it makes.
 
 use std::net::{SocketAddr, TcpStream};
 
@@ -43,6 +43,12 @@ pub fn run(nics: &[Pd], receiver: &[SocketAddr]) -> Result<()> {
     peer.control.ask(Message::Check(ALL))?;
     println!("transfer 3: repeated for the peer that returned, and every byte is right");
 
+    // The peer posts new receives only when it checks, so these two transfers are one too many.
+    peer.send(ALL)?;
+    let stalled = transfer(&mut peer.stripes, ALL, |_| ())?;
+    let failure = stalled.failure().ok_or("a peer without receives took an immediate")?;
+    println!("transfer 4: gave up on a peer that stalled: {failure}");
+
     peer.control.ask(Message::Finish)?;
     drop(peer);
     println!("freed {} bytes, which no NIC can reach any more", cache.free()?);
@@ -63,14 +69,16 @@ impl Peer {
 
         // One for each NIC, and at least two for each thread.
         let count = nics.len().max(2 * THREADS);
-        let (mut control, mut stripes) = (Control::new(stream)?, Vec::new());
+        let mut control = Control::new(stream)?;
+        let mut stripes = Vec::new();
         control.send(Message::Open(count as u32))?;
         for nic in (0..nics.len()).cycle().take(count) {
             let lane = Lane::connect(&nics[nic], &control.0)?;
-            let (local, remote) = (cache.on_nic(nic).clone(), control.receive_key()?);
+            let local = cache.on_nic(nic).clone().into();
+            let remote = control.receive_key()?;
             stripes.push(Stripe { lane, local, remote });
         }
-        println!("connected {count} {} queue pairs", stripes[0].lane.transport());
+        println!("connected {count} {} queue pairs", stripes[0].lane.qp.transport());
         Ok(Self { control, stripes })
     }
 

@@ -6,7 +6,8 @@ use std::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize};
 use std::thread;
 use std::time::Instant;
 
-use qpair::{Error, Exposed, Region, RemoteSlice};
+use qpair::regions::Opaque;
+use qpair::{Error, Region, RemoteSlice};
 
 use crate::cache::{LISTS, Lists, PAGES_PER_LIST, pages_of};
 use crate::lane::{Lane, WINDOW};
@@ -17,7 +18,8 @@ pub const THREADS: usize = 2;
 /// A lane, with the two caches as its NICs know them.
 pub struct Stripe {
     pub lane: Lane,
-    pub local: Region<Exposed>,
+    /// Host memory and a GPU's alike.
+    pub local: Region<Opaque>,
     pub remote: RemoteSlice,
 }
 
@@ -108,9 +110,17 @@ impl Share<'_> {
         let Stripe { lane, local, remote } = self.stripe;
         while self.in_flight < WINDOW && !progress.cancelled.load(Relaxed) {
             let Some(list) = self.waiting.pop() else { return };
-            match lane.write(list, local.clone(), *remote, &pages_of(list)) {
+            // The list's number is both the tag of our completion and the peer's immediate.
+            let pages = pages_of(list);
+            match lane.qp.write_pages_with_imm(
+                list as u64,
+                local.clone(),
+                *remote,
+                &pages,
+                list as u32,
+            ) {
                 Ok(()) => self.in_flight += 1,
-                Err(error) => progress.fail(error),
+                Err(refused) => progress.fail(refused.into()),
             }
         }
     }

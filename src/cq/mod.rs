@@ -223,7 +223,6 @@ impl Cq {
 
     /// A CQ that another library made. `take_over` gives it the id, and gives its handle and its
     /// capacity; nothing fails after it.
-    #[cfg(feature = "rdma-sys")]
     pub(crate) fn adopt(
         device: &Device,
         take_over: impl FnOnce(CqId) -> Result<(sys::Cq, u32)>,

@@ -93,6 +93,7 @@ pub(crate) struct Quirks {
     /// An address handle for another availability zone gives EINVAL. EFA: libfabric's `efa_ah.c`.
     pub refuses_other_zones: bool,
     /// Its reliable transport is SRD, and it has no RC. EFA: `efa_qp_validate_attr`.
+    #[cfg_attr(not(feature = "efa"), allow(dead_code))]
     pub has_srd_for_rc: bool,
     pub query: QueryHabits,
 }

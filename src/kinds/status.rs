@@ -89,7 +89,7 @@ statuses! {
     RetryExceeded = sys::IBV_WC_RETRY_EXC_ERR, "retries exceeded",
         "The peer did not answer. Check that it is alive and in RTR or RTS, that each side has the \
          other's current endpoint, that the link is up, and that UDP port 4791 is open for RoCE v2. \
-         On a lossy network raise the timeout.";
+         On a lossy network raise `Attrs::timeout`, which is the device's wait for an acknowledgement.";
     RnrRetryExceeded = sys::IBV_WC_RNR_RETRY_EXC_ERR, "receiver not ready",
         "The peer had no receive posted. Post receives before the sender starts, or raise `rnr_retry`.";
     RemoteAbort = sys::IBV_WC_REM_ABORT_ERR, "aborted by the peer",

@@ -12,28 +12,47 @@ use super::source::{Origin, Source, with_owner};
 use crate::device::Pd;
 use crate::error::{Error, Refused, Result};
 use crate::kinds::Access;
-use crate::memory::{Allocation, Memory, MrConfig, Region, RegionKind};
+use crate::memory::{Allocation, Exposed, Memory, MrConfig, Region, RegionKind};
 use crate::sys;
 
-/// The kind of a [`Region`] in a GPU or another device, whether it was registered as a
-/// [dma-buf](Pd::register_dmabuf_with) or by its [pointer](Pd::register_device_pointer).
+/// The kind of a [`Region`] whose bytes the CPU never touches, such as a GPU's. It was registered
+/// as a [dma-buf](Pd::register_dmabuf_with) or by its [pointer](Pd::register_device_pointer).
 ///
-/// The CPU never touches it: it has no byte access and is never sent inline, and on mlx5 small
-/// messages are not delivered through the completion (scatter-to-CQE). There is nothing to set.
-/// `docs/gpu.md` goes from a CUDA pointer to a finished transfer.
+/// It has no byte access and is never sent inline, and on mlx5 small messages are not delivered
+/// through the completion (scatter-to-CQE). There is nothing to set. `docs/gpu.md` goes from a CUDA
+/// pointer to a finished transfer.
+///
+/// Host memory can take this kind too, so that code which only moves bytes has one type for both:
+///
+/// ```
+/// # use qpair::*;
+/// # let pd = Device::open_default()?.alloc_pd()?;
+/// let host = pd.expose(Allocation::new(4096)?, Access::WRITE)?;
+/// let for_the_engine: Region<Opaque> = host.clone().into();
+/// # Ok::<(), Error>(())
+/// ```
+///
+/// `DmaBuf` is another name for this kind, and a completion gives it back as [`Memory::DmaBuf`].
 ///
 /// No GPU has run this. It is tested on simulated cards, with memory that faults on any access
 /// by the CPU.
-#[doc(alias("gpu", "cuda", "GPUDirect", "peermem"))]
+#[doc(alias("gpu", "cuda", "GPUDirect", "peermem", "DmaBuf"))]
 #[derive(Debug)]
-pub enum DmaBuf {}
+pub enum Opaque {}
 
-impl RegionKind for DmaBuf {}
+/// Both kinds have the same writers, and this one only offers less.
+impl From<Region<Exposed>> for Region<Opaque> {
+    fn from(host: Region<Exposed>) -> Self {
+        Self::from_parts(host.registration, host.offset, host.len)
+    }
+}
 
-impl Sealed for DmaBuf {
+impl RegionKind for Opaque {}
+
+impl Sealed for Opaque {
     const WRITERS: Writers = Writers::Anybody;
     const ON_DEVICE: bool = true;
-    const NAME: &str = "DmaBuf";
+    const NAME: &str = "Opaque";
 
     #[inline]
     fn into_memory(region: Region<Self>) -> Memory {
@@ -66,7 +85,7 @@ impl Pd {
         len: usize,
         config: MrConfig,
         owner: O,
-    ) -> Result<Region<DmaBuf>, Refused<O, Error>> {
+    ) -> Result<Region<Opaque>, Refused<O, Error>> {
         if start.is_null() {
             return Err(Refused::new(Error::invalid("cannot register a null pointer"), owner));
         }
@@ -96,11 +115,11 @@ impl Pd {
         address: u64,
         access: Access,
         owner: impl Send + Sync + 'static,
-    ) -> Result<Region<DmaBuf>> {
+    ) -> Result<Region<Opaque>> {
         let config = MrConfig::default().access(access).iova(address);
         checks::check_len(self, len)?;
         checks::check_address(address, offset, len)?;
-        let flags = DmaBuf::WRITERS.flags(self, config)?;
+        let flags = Opaque::WRITERS.flags(self, config)?;
         let owner = Allocation::around(Arc::new(owner));
         let source = Arc::new(Source::foreign(null(), len, Origin::Unknown, owner));
         // SAFETY: the caller promises that no reference points into the dma-buf.
@@ -125,7 +144,7 @@ impl Pd {
         len: usize,
         config: MrConfig,
         owner: O,
-    ) -> Result<Region<DmaBuf>, Refused<O, Error>> {
+    ) -> Result<Region<Opaque>, Refused<O, Error>> {
         let owner = Allocation::around(Arc::new(owner));
         let source = Source::foreign(null(), len, Origin::DmaBuf { fd, offset }, owner);
         Region::register(self, source, config).map_err(with_owner)

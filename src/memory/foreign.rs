@@ -21,7 +21,7 @@ impl<K: RegionKind> Region<K> {
     /// An `ibv_mr` does not record how it was made, so `config` must repeat that: the rights of
     /// peers, and the [`iova`](MrConfig::iova) if that is not `mr.addr`, as for a dma-buf. `pd` is
     /// the domain that it was made in. Lend the other code [`Pd::as_raw`], or take over its domain
-    /// with the feature `rdma-sys`.
+    /// with [`Pd::from_raw`].
     ///
     /// # Safety
     /// `mr` is null or a live registration, which stays as it is until `owner` is dropped or given
@@ -31,7 +31,7 @@ impl<K: RegionKind> Region<K> {
     /// |---|---|
     /// | `ReadOnly` | are initialised and readable, and nobody writes them. |
     /// | `Exposed` | are as [`Allocation::from_raw_parts`] requires of exposed memory. |
-    /// | `DmaBuf` | are as [`Pd::register_device_pointer`] requires. |
+    /// | `Opaque` | are as [`Pd::register_device_pointer`] requires. |
     ///
     /// # Errors
     /// If `mr` is null or belongs to another domain, or if `config` grants more than `K` can.
@@ -70,7 +70,7 @@ fn check<K: RegionKind>(pd: &Pd, mr: &ibv_mr, address: u64, config: MrConfig) ->
     if mr.pd != pd.as_raw() {
         return Err(Error::invalid(
             "cannot use the ibv_mr: it belongs to another protection domain. Register the memory \
-             in `Pd::as_raw`, or take over its domain with `Pd::from_rdma_sys`",
+             in `Pd::as_raw`, or take over its domain with `Pd::from_raw`",
         ));
     }
     if !K::ON_DEVICE && mr.addr.is_null() {

@@ -21,7 +21,7 @@ mod window;
 pub use allocation::Allocation;
 pub use buffer::Buffer;
 pub use config::MrConfig;
-pub use device_memory::DmaBuf;
+pub use device_memory::{Opaque, Opaque as DmaBuf};
 pub use exposed::Exposed;
 pub(crate) use headers::{GRH_LEN, RoutingHeader, RoutingHeaders};
 pub use pool::Pool;

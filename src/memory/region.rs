@@ -34,7 +34,7 @@ const DROP_THOSE: &str = "Drop those first, and poll the CQs of requests that ha
 /// |---|---|---|---|
 /// | [`ReadOnly`](crate::ReadOnly) | [`Pd::register_read_only`] | nobody | `&[u8]` |
 /// | [`Exposed`](crate::Exposed) | [`Pd::expose`] | anybody, at any time | copies, loads, stores |
-/// | [`DmaBuf`](crate::DmaBuf) | [`Pd::register_dmabuf`], [`Pd::register_device_pointer`] | devices | nothing |
+/// | [`Opaque`](crate::Opaque) | [`Pd::register_dmabuf`], [`Pd::register_device_pointer`] | devices | nothing |
 ///
 /// ```
 /// use qpair::{Access, Allocation, Device};
@@ -54,7 +54,7 @@ pub struct Region<K: RegionKind> {
 }
 
 /// Who may write to a [`Region`]: [`ReadOnly`](crate::ReadOnly), [`Exposed`](crate::Exposed) or
-/// [`DmaBuf`](crate::DmaBuf). Other crates cannot implement it.
+/// [`Opaque`](crate::Opaque). Other crates cannot implement it.
 pub trait RegionKind: Sealed {}
 
 pub trait Sealed: Sized + Send + Sync + 'static {

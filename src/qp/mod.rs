@@ -25,8 +25,8 @@ use std::marker::PhantomData;
 
 pub use any::AnyQp;
 pub use config::{QpConfig, QpInfo};
-#[cfg(feature = "rdma-sys")]
 pub(crate) use create::Plan;
+pub use lifecycle::ConnectionlessRtr;
 pub(crate) use lifecycle::Settings;
 pub use lifecycle::{Attrs, Finding, Migration, TransitionError, Verdict};
 #[cfg(feature = "cm")]

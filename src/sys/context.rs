@@ -91,7 +91,6 @@ pub(crate) enum Element {
 }
 
 impl Context {
-    #[cfg(feature = "rdma-sys")]
     pub fn entry(&self) -> DeviceEntry {
         // SAFETY: a context keeps its device alive.
         unsafe { DeviceEntry::read((*self.as_ptr()).device) }

@@ -3,6 +3,7 @@
 mod walk;
 
 mod addressing;
+mod adoption;
 mod apps;
 #[cfg(feature = "tokio")]
 mod awaiting;
@@ -24,6 +25,7 @@ mod model;
 mod operations;
 mod ownership;
 mod pages;
+mod peer_qp;
 mod peers;
 mod providers;
 mod raw;

@@ -6,8 +6,7 @@ use std::path::{Path, PathBuf};
 use proc_macro2::{Delimiter, TokenStream, TokenTree};
 
 /// Lowest first. A module may use those before it.
-const LAYERS: &str =
-    "sys kinds error wait values device memory queue post cq srq qp connect interop service";
+const LAYERS: &str = "sys kinds error wait values device memory queue post cq srq qp connect peer_qp interop service";
 
 /// It is written as a user would write it: on what `lib.rs` exports, and without `unsafe`.
 const ON_THE_PUBLIC_API: &str = "service";

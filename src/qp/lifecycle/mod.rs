@@ -11,12 +11,12 @@
 //! `explain` words the error if the driver fails a step. `audit` compares the attributes that were
 //! set with those that the driver reports.
 
-#[cfg(feature = "rdma-sys")]
 mod adopt;
 mod attrs;
 mod audit;
 mod change;
 mod connect;
+mod connectionless;
 mod error;
 mod explain;
 mod init;
@@ -32,6 +32,7 @@ pub use attrs::{Attrs, Migration};
 pub use audit::{Finding, Verdict};
 #[cfg(feature = "cm")]
 pub(crate) use connect::{DEFAULT_RETRIES, Link};
+pub use connectionless::ConnectionlessRtr;
 pub use error::TransitionError;
 pub(crate) use transition::{Failure, Step};
 

@@ -368,12 +368,10 @@ impl Queues {
     }
 
     /// Completes taking over another library's QP, which has these capacities.
-    #[cfg(feature = "rdma-sys")]
     pub(super) fn take_ownership(&mut self, granted: sys::ibv_qp_cap) {
         (self.shape.is_ours, self.shape.granted_send_sge) = (true, granted.max_send_sge);
     }
 
-    #[cfg(feature = "rdma-sys")]
     pub(super) fn header_sges(&self) -> u32 {
         (self.shape.has_headers && !self.shape.is_raw).into()
     }

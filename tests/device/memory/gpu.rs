@@ -27,7 +27,7 @@ fn anonymous(protection: i32) -> *mut u8 {
 /// Registers memory with both domains that ends the process if the CPU touches it.
 ///
 /// A simulated card has such memory. Elsewhere pinned pages lose their permissions.
-fn untouchable(domains: [&Pd; 2], owner: impl Send + Sync + 'static) -> [Region<DmaBuf>; 2] {
+fn untouchable(domains: [&Pd; 2], owner: impl Send + Sync + 'static) -> [Region<Opaque>; 2] {
     let access = Access::READ | Access::WRITE;
     let config = MrConfig::default().access(access).relaxed_ordering(true);
     // SAFETY: the signature is that of qpair_sim.h. The memory is never freed or referred to.
@@ -66,7 +66,7 @@ fn the_cpu_never_touches_device_memory() {
         a.post_read(1, hop(2), hop(1).remote()).unwrap();
         rig.succeed::<1>();
         a.post_write(1, hop(2), hop(3).remote()).unwrap();
-        assert!(format!("{:?}", rig.next().into_memory()).contains("Region<DmaBuf>"));
+        assert!(format!("{:?}", rig.next().into_memory()).contains("Region<Opaque>"));
         let last = twin.remote().slice(3 * 1501..).unwrap();
         c.post_read(1, other.pd.alloc(len).unwrap(), last).unwrap();
         assert_eq!(bytes(&other.next()), &pattern(len + 9)[9..]);
@@ -168,4 +168,23 @@ fn a_pool_gives_its_memory_back_after_its_last_buffer() {
     let (_spy, calls) = interpose::record();
     assert_eq!(&pool.deregister().unwrap()[..4], b"kept");
     assert_eq!(calls.borrow()[..], ["ibv_dereg_mr"; 2]);
+}
+
+#[test]
+fn host_and_device_memory_pass_as_one_type() {
+    needs!(Rc);
+    let mut rig = Rig::new();
+    let (mut a, _b) = rig.pair();
+    let [gpu, _] = untouchable([&rig.pd, &rig.pd], ());
+    let host = rig.exposed(16);
+    host.write(0, b"there and back").unwrap();
+    let stops: [Region<DmaBuf>; 3] =
+        [host.slice(..5).unwrap().into(), gpu.slice(..5).unwrap(), host.slice(6..).unwrap().into()];
+    for hop in stops.windows(2) {
+        a.post_write(0, hop[0].clone(), hop[1].remote()).unwrap();
+        rig.succeed::<1>();
+    }
+    assert_eq!(&host.to_vec()[..11], b"there there");
+    drop(stops);
+    assert_eq!(&Region::<Opaque>::from(host).deregister().unwrap()[..5], b"there");
 }

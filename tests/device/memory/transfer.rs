@@ -11,6 +11,8 @@ fn assert_tells_the_whole_story(output: &str, transport: &str) {
     assert_eq!(output.matches("and every byte is right").count(), 3, "{output}");
     assert_eq!(output.matches(&format!("connected 4 {transport} queue pairs")).count(), 2);
     assert_mentions(&output, &["the peer died after 128 pages", "freed 1048576 bytes"]);
+    let (_, stalled) = output.split_once("gave up on a peer that stalled").unwrap();
+    assert_mentions(&stalled, &["receiver not ready"]);
     let (_, rest) = output.split_once("cancelled after ").unwrap();
     let pages: usize = rest.split(' ').next().unwrap().parse().unwrap();
     assert!((8..=72).contains(&pages), "each lane has at most two lists in flight: {output}");

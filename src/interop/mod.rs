@@ -1,7 +1,8 @@
-//! Exchanging handles with programs written on the rdma-sys crate.
-//!
-//! Both crates describe the same C types, so each conversion is a pointer cast.
+//! Taking over C handles that other code made.
 #![allow(unsafe_code)]
+
+#[cfg(feature = "rdma-sys")]
+mod rdma_sys_casts;
 
 use std::mem::ManuallyDrop;
 use std::ptr;
@@ -11,8 +12,8 @@ use crate::cq::{Cq, CqHandle};
 use crate::device::select::refuse_iwarp;
 use crate::device::{Device, Pd};
 use crate::error::{Error, Result};
-use crate::kinds::{Mode, State, Transport};
-use crate::qp::{AnyQp, Plan, Qp, QpConfig};
+use crate::kinds::{Mode, Transport};
+use crate::qp::{AnyQp, Plan, QpConfig};
 use crate::sys;
 
 fn null(what: &str) -> Error {
@@ -30,25 +31,20 @@ fn require(holds: bool, otherwise: &str) -> Result<()> {
 impl Device {
     /// Takes over an open device. Its event descriptor becomes non-blocking.
     ///
-    /// On an error, here and in the other `from_rdma_sys` functions, the handle stays the caller's.
+    /// On an error, here and in the `from_raw` of [`Pd`], [`Cq`] and [`AnyQp`],
+    /// the handle stays the caller's.
     ///
     /// # Safety
     /// `context` is open, and from now on nobody else closes it or reads its events. What the
     /// caller still has on it is destroyed before this and all that is made from it are dropped.
-    pub unsafe fn from_rdma_sys(context: *mut rdma_sys::ibv_context) -> Result<Self> {
+    pub unsafe fn from_raw(context: *mut sys::ibv_context) -> Result<Self> {
         // SAFETY: passed on from the caller.
-        let context =
-            unsafe { sys::Context::own(context.cast(), ()) }.map_err(|_| null("context"))?;
+        let context = unsafe { sys::Context::own(context, ()) }.map_err(|_| null("context"))?;
         let context = ManuallyDrop::new(context);
         let entry = context.entry();
         refuse_iwarp(&entry)?;
         let info = Self::examine(&context, &entry.name)?;
         Ok(Self::new(ManuallyDrop::into_inner(context), entry.name, info).with_best_port())
-    }
-
-    /// [`as_raw`](Self::as_raw) in rdma-sys's type.
-    pub fn as_rdma_sys(&self) -> *mut rdma_sys::ibv_context {
-        self.as_raw().cast()
     }
 }
 
@@ -57,8 +53,7 @@ impl Pd {
     ///
     /// # Safety
     /// `pd` is live, and from now on nobody else deallocates it. It has no thread domain.
-    pub unsafe fn from_rdma_sys(device: &Device, pd: *mut rdma_sys::ibv_pd) -> Result<Self> {
-        let pd: *mut sys::ibv_pd = pd.cast();
+    pub unsafe fn from_raw(device: &Device, pd: *mut sys::ibv_pd) -> Result<Self> {
         // SAFETY: the domain is null or live.
         let context = unsafe { pd.as_ref() }.ok_or_else(|| null("PD"))?.context;
         require(context == device.as_raw(), "the PD belongs to another context")?;
@@ -66,11 +61,6 @@ impl Pd {
         let handle =
             unsafe { sys::Pd::own(pd, device.context().clone()) }.map_err(|_| null("PD"))?;
         Ok(Self { handle: Arc::new(handle), device: device.clone() })
-    }
-
-    /// [`as_raw`](Self::as_raw) in rdma-sys's type.
-    pub fn as_rdma_sys(&self) -> *mut rdma_sys::ibv_pd {
-        self.as_raw().cast()
     }
 }
 
@@ -81,11 +71,9 @@ impl Cq {
     ///
     /// # Safety
     /// `cq` is live, and from now on nobody else polls or destroys it. It is not single-threaded.
-    /// Its channel, if it has one,
-    /// outlives it. Its capacity covers the caller's queue pairs beside those of this library, and
-    /// it holds no completion of a queue pair that no longer exists.
-    pub unsafe fn from_rdma_sys(device: &Device, cq: *mut rdma_sys::ibv_cq) -> Result<Self> {
-        let cq: *mut sys::ibv_cq = cq.cast();
+    /// Its channel, if it has one, outlives it. Its capacity covers the caller's queue pairs beside
+    /// those of this library, and it holds no completion of a queue pair that no longer exists.
+    pub unsafe fn from_raw(device: &Device, cq: *mut sys::ibv_cq) -> Result<Self> {
         if cq.is_null() {
             return Err(null("CQ"));
         }
@@ -97,29 +85,63 @@ impl Cq {
             Ok((handle.map_err(|_| null("CQ"))?, (*cq).cqe as u32))
         })
     }
-
-    /// [`as_raw`](Self::as_raw) in rdma-sys's type.
-    pub fn as_rdma_sys(&self) -> *mut rdma_sys::ibv_cq {
-        self.as_raw().cast()
-    }
 }
 
 impl<T: Transport, M: Mode> AnyQp<T, M> {
     /// Takes over a queue pair, in the state that a query reports. `cq` and `config` say what it
-    /// was made with: its CQs, and depths and limits no greater than its own. It has no SRQ.
+    /// was made with: its CQs, and depths and limits no greater than its own. It has no SRQ,
+    /// and is not an SRD one.
+    ///
+    /// This is the way to options that this library lacks, such as those of `mlx5dv_create_qp`.
+    /// Make the queue pair with the C call, on our [domain](Pd::as_raw) and [CQ](Cq::as_raw), and
+    /// hand it over. An option that is set on a live queue pair, such as ECE by `ibv_set_ece`, needs
+    /// only [`Qp::as_raw`](crate::Qp::as_raw).
+    ///
+    /// ```
+    /// use qpair::{AnyQp, Device, QpConfig, Rc, Reset, ffi};
+    ///
+    /// #[link(name = "ibverbs")]
+    /// unsafe extern "C" {
+    ///     fn ibv_create_qp(pd: *mut ffi::ibv_pd, attr: *mut ffi::ibv_qp_init_attr) -> *mut ffi::ibv_qp;
+    /// }
+    ///
+    /// let device = Device::open_default()?;
+    /// let pd = device.alloc_pd()?;
+    /// let cq = device.create_cq(64)?;
+    /// let mut attr = ffi::ibv_qp_init_attr {
+    ///     send_cq: cq.as_raw(),
+    ///     recv_cq: cq.as_raw(),
+    ///     qp_type: ffi::IBV_QPT_RC,
+    ///     cap: ffi::ibv_qp_cap {
+    ///         max_send_wr: 32,
+    ///         max_recv_wr: 32,
+    ///         max_send_sge: 1,
+    ///         max_recv_sge: 1,
+    ///         max_inline_data: 0,
+    ///     },
+    ///     ..Default::default()
+    /// };
+    /// // SAFETY: the domain and the CQ are live, and the new queue pair is used by nobody else.
+    /// let adopted = unsafe {
+    ///     let made = ibv_create_qp(pd.as_raw(), &mut attr);
+    ///     AnyQp::<Rc>::from_raw(&pd, &cq, QpConfig::default(), made)?
+    /// };
+    /// let qp = adopted.downcast::<Reset>().expect("it is new").into_init()?;
+    /// # Ok::<(), qpair::Error>(())
+    /// ```
     ///
     /// # Safety
     /// `qp` is live, and from now on nobody else posts to it, modifies it or destroys it. Unless
-    /// `M` is [`Raw`](crate::Raw), it has no request in flight and no completion left in a CQ. On
+    /// `M` is [`Raw`](crate::Raw), it has no request in flight and no completion left in a CQ, and
+    /// completes its requests in the order of their posting. It has no thread domain. On
     /// mlx5 it takes no receive, read or atomic into device memory or memory with an
     /// [`iova`](crate::MrConfig::iova), unless it was made with scatter-to-CQE off.
-    pub unsafe fn from_rdma_sys(
+    pub unsafe fn from_raw(
         pd: &Pd,
         cq: &impl AsRef<CqHandle>,
         config: QpConfig,
-        qp: *mut rdma_sys::ibv_qp,
+        qp: *mut sys::ibv_qp,
     ) -> Result<Self> {
-        let qp: *mut sys::ibv_qp = qp.cast();
         if qp.is_null() {
             return Err(null("QP"));
         }
@@ -141,12 +163,5 @@ impl<T: Transport, M: Mode> AnyQp<T, M> {
         let mut core = Plan { is_ours: false, ..plan }.into_core(handle, 0);
         core.adopt()?;
         Ok(Self::wrap(core.into()))
-    }
-}
-
-impl<S: State, T: Transport, M: Mode> Qp<S, T, M> {
-    /// [`as_raw`](Self::as_raw) in rdma-sys's type.
-    pub fn as_rdma_sys(&self) -> *mut rdma_sys::ibv_qp {
-        self.as_raw().cast()
     }
 }
