@@ -44,7 +44,10 @@ impl Device {
         let entry = context.entry();
         refuse_iwarp(&entry)?;
         let info = Self::examine(&context, &entry.name)?;
-        Ok(Self::new(ManuallyDrop::into_inner(context), entry.name, info).with_best_port())
+        let device = Self::new(ManuallyDrop::into_inner(context), entry.name, info);
+        #[cfg(feature = "rdma-sys")]
+        let device = device.with_best_port();
+        Ok(device)
     }
 }
 
