@@ -160,7 +160,8 @@ fn serve(mut listener: Listener, options: &Options) -> Result<()> {
 
 /// A queue pair with its receive posted, since the peer may send as soon as it is connected.
 fn prepare(device: &Device) -> Result<(Qp<Init>, Cq)> {
-    let (pd, cq) = (device.alloc_pd()?, device.create_cq(64)?);
+    let pd = device.alloc_pd()?;
+    let cq = device.create_cq(64)?;
     let mut qp: Qp<Init> = pd.create_qp::<Rc>(&cq, QpConfig::default())?.into_init()?;
     qp.post_recv(0, pd.alloc(MESSAGE_LEN)?)?;
     Ok((qp, cq))
@@ -197,7 +198,9 @@ impl Link {
 }
 
 fn encode(slice: RemoteSlice) -> Message {
-    let (address, key, len) = (slice.address(), slice.key(), slice.len());
+    let address = slice.address();
+    let key = slice.key();
+    let len = slice.len();
     (u128::from(address) << 64 | u128::from(key) << 32 | u128::from(len)).to_be_bytes()
 }
 

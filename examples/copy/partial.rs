@@ -29,7 +29,8 @@ impl Partial {
         path.push(format!(".{}.partial", process::id()));
         let file: File =
             File::create_new(&path).map_err(|e| Failure::file("create", path.as_ref(), e))?;
-        let (path, destination): (PathBuf, PathBuf) = (path.into(), destination.into());
+        let path: PathBuf = path.into();
+        let destination: PathBuf = destination.into();
         Ok(Self { file, path, destination, len: 0, hash: Xxh3::new() })
     }
 

@@ -88,7 +88,8 @@ impl Sender<'_> {
 
     fn feed(&mut self, control: &mut Control, offset: u64) -> Result<()> {
         let size: u64 = self.source.size();
-        let (mut taken, mut filled): (u64, u64) = (offset, offset);
+        let mut taken: u64 = offset;
+        let mut filled: u64 = offset;
         while taken < size {
             if filled < size && filled - taken + CHUNK <= RING && !control.has_news()? {
                 let chunk: &[u8] = self.source.chunk_at(filled)?;

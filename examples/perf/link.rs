@@ -37,7 +37,8 @@ pub struct Link {
 
 impl Link {
     pub fn connect(options: &Options) -> Result<Self> {
-        let (operation, size) = (options.operation, options.size());
+        let operation = options.operation;
+        let size = options.size();
         let device: Device = options.hosts.open_device()?;
         let pd: Pd = device.alloc_pd()?;
         let capacity: u32 = options.tx_depth.saturating_add(options.rx_depth);
@@ -59,7 +60,8 @@ impl Link {
         let stream: TcpStream = options.hosts.meet()?;
         let qp: Qp<Rts> = qp.connect_tcp(&stream, PATIENCE)?;
         let mut stream = BufReader::new(stream);
-        let (ours, theirs) = (options.test(), trade(&mut stream, &options.test())?);
+        let ours = options.test();
+        let theirs = trade(&mut stream, &options.test())?;
         if ours != theirs {
             return Err(format!("this side runs `{ours}`, and the peer `{theirs}`").into());
         }
@@ -154,7 +156,8 @@ impl Link {
     fn watch_for(&mut self, stamp: u8) -> Result<()> {
         // While the peer answers, so that polling does not count towards the latency.
         self.await_requests()?;
-        let (last, mut seen): (usize, [u8; 1]) = (self.incoming.len() - 1, [0]);
+        let last: usize = self.incoming.len() - 1;
+        let mut seen: [u8; 1] = [0];
         let deadline: Instant = Instant::now() + PATIENCE;
         while Instant::now() < deadline {
             for _ in 0..LOOKS {
@@ -172,7 +175,8 @@ impl Link {
 
 impl fmt::Display for Link {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (device, info) = (self.qp.pd().device().name(), self.qp.info());
+        let device = self.qp.pd().device().name();
+        let info = self.qp.info();
         let inline: &str = if self.inline.is_some() { "inline" } else { "not inline" };
         write!(f, "{device}, MTU {}, {inline}, ", info.mtu.bytes())?;
         write!(f, "queue depth {}, read depth {}", info.send_depth, info.initiator_depth)

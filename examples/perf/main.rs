@@ -74,7 +74,8 @@ impl Options {
 
     /// What the two sides must agree on.
     fn test(&self) -> String {
-        let (operation, measure) = (self.operation, self.measure);
+        let operation = self.operation;
+        let measure = self.measure;
         format!("{operation:?} {measure:?} -s {} -n {}", self.size(), self.iters()).to_lowercase()
     }
 }

@@ -90,6 +90,9 @@ fn decode(address: &[u8], ours: &Endpoint) -> Option<Endpoint> {
 }
 
 fn show(label: &str, end: &Endpoint) {
-    let (lid, qp_num, psn, gid) = (end.lid(), end.qp_num(), end.psn().get(), end.gid());
+    let lid = end.lid();
+    let qp_num = end.qp_num();
+    let psn = end.psn().get();
+    let gid = end.gid();
     println!("  {label} LID {lid:#06x}, QPN {qp_num:#08x}, PSN {psn:#08x}, GID {gid}");
 }

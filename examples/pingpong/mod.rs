@@ -58,7 +58,8 @@ impl Rally {
     ) -> Result<()> {
         let mut ball: Option<Buffer> =
             self.hosts.is_client().then(|| first_message(pool, size)).transpose()?;
-        let (mut sent, mut received): (u32, u32) = (0, 0);
+        let mut sent: u32 = 0;
+        let mut received: u32 = 0;
         let start = Instant::now();
 
         while sent < self.iters || received < self.iters {
@@ -81,9 +82,11 @@ impl Rally {
             qp.post_recv(0, take(pool))?;
         }
 
-        let (seconds, iters): (f64, u32) = (start.elapsed().as_secs_f64(), self.iters);
+        let seconds: f64 = start.elapsed().as_secs_f64();
+        let iters: u32 = self.iters;
         let bytes: u64 = 2 * size as u64 * u64::from(iters);
-        let (megabits, each) = (bytes as f64 * 8e-6 / seconds, seconds * 1e6 / f64::from(iters));
+        let megabits = bytes as f64 * 8e-6 / seconds;
+        let each = seconds * 1e6 / f64::from(iters);
         println!("{bytes} bytes in {seconds:.2} seconds = {megabits:.2} Mbit/sec");
         println!("{iters} iters in {seconds:.2} seconds = {each:.2} usec/iter");
         Ok(())

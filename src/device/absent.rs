@@ -104,7 +104,8 @@ fn why_none_matches(filter: &DeviceFilter) -> String {
 }
 
 pub(super) fn cannot_open(entry: &DeviceEntry, errno: Errno) -> Error {
-    let (name, file) = (&entry.name, format!("/dev/infiniband/{}", entry.file));
+    let name = &entry.name;
+    let file = format!("/dev/infiniband/{}", entry.file);
     // libibverbs tries a second path after the first, and reports that one's errno.
     if let Err(first) = fs::OpenOptions::new().read(true).write(true).open(&file) {
         return unreachable_file(name, &file, first.into());

@@ -60,7 +60,8 @@ impl GidEntry {
             sys::IBV_GID_TYPE_ROCE_V2 => GidType::RoceV2,
             _ => return None,
         };
-        let (gid, interface_index) = (Gid::from(entry.gid.octets()), entry.ndev_ifindex);
+        let gid = Gid::from(entry.gid.octets());
+        let interface_index = entry.ndev_ifindex;
         let interfaces = interfaces.filter(|_| interface_index != 0);
         let listed = interfaces.into_iter().flatten().find(|it| it.link.index == interface_index);
         let (interface, assignment) = match interfaces {
@@ -120,7 +121,8 @@ struct Listed {
 impl Listed {
     /// Those that have one of these `indices`.
     fn all(indices: &[u32]) -> Result<Vec<Self>, Errno> {
-        let (links, unconfirmed) = (interfaces::list()?, ipv6::unconfirmed());
+        let links = interfaces::list()?;
+        let unconfirmed = ipv6::unconfirmed();
         let examine = |link: Interface| {
             let own = unconfirmed.iter().filter(|it| it.interface_index == link.index);
             let duplicates = own.filter(|it| it.is_duplicate).map(|it| it.address).collect();
@@ -155,9 +157,9 @@ fn identify(gid: Gid, listed: Option<&Listed>) -> (Option<String>, Assignment) {
 /// Listing the interfaces is slow on a host with hundreds, and every step of a queue pair reads the
 /// table. So the list is used again for a moment, provided that the table has not changed.
 #[derive(Default)]
-pub(crate) struct GidReader(Mutex<Option<Listing>>);
+pub(crate) struct GidReader(Mutex<Option<InterfaceCache>>);
 
-struct Listing {
+struct InterfaceCache {
     /// The GIDs and interface indices that the table had.
     table: Vec<([u8; 16], u32)>,
     interfaces: Vec<Listed>,
@@ -174,8 +176,11 @@ impl GidReader {
         if is_roce && listing.as_ref().is_none_or(|listing| listing.fresh.passed()) {
             match Listed::all(&table.iter().map(|&(_, index)| index).collect::<Vec<_>>()) {
                 Ok(interfaces) => {
-                    *listing =
-                        Some(Listing { table, interfaces, fresh: Deadline::after(FRESH_FOR) })
+                    *listing = Some(InterfaceCache {
+                        table,
+                        interfaces,
+                        fresh: Deadline::after(FRESH_FOR),
+                    })
                 }
                 Err(errno @ Errno(libc::EMFILE | libc::ENFILE | libc::ENOMEM))
                     if listing.is_none() =>
@@ -214,7 +219,8 @@ pub(crate) fn list(table: &[GidEntry]) -> String {
         let part = table.iter().filter(|entry| entry.can_be_default() == usable);
         part.map(GidEntry::to_string).collect::<Vec<_>>().join(", ")
     };
-    let (mut text, others) = (join(true), join(false));
+    let mut text = join(true);
+    let others = join(false);
     if text.is_empty() {
         text = "none; give the interface an IP address and bring it up".into();
     }

@@ -24,7 +24,9 @@ fn parse(line: &str) -> Option<Unconfirmed> {
     const DAD_FAILED: u128 = 0x08;
     const TENTATIVE: u128 = 0x40;
     let mut fields = line.split_whitespace().map(|field| u128::from_str_radix(field, 16).ok());
-    let (address, index, flags) = (fields.next()??, fields.next()??, fields.nth(2)??);
+    let address = fields.next()??;
+    let index = fields.next()??;
+    let flags = fields.nth(2)??;
     (flags & (TENTATIVE | DAD_FAILED) != 0).then(|| Unconfirmed {
         address: Ipv6Addr::from(address).into(),
         interface_index: index as u32,

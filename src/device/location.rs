@@ -105,7 +105,8 @@ mod tests {
     #[test]
     fn a_subfunction_has_the_node_of_its_pci_function() {
         let root = std::env::temp_dir().join(format!("qpair-sysfs-{}", std::process::id()));
-        let (function, device) = (root.join("0000:03:00.0"), root.join("mlx5_2"));
+        let function = root.join("0000:03:00.0");
+        let device = root.join("mlx5_2");
         fs::create_dir_all(function.join("mlx5_core.sf.2")).unwrap();
         fs::create_dir_all(&device).unwrap();
         fs::write(function.join("numa_node"), "3\n").unwrap();

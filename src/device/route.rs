@@ -36,7 +36,8 @@ pub(crate) fn check_peer(ours: &Endpoint, peer: &Endpoint) -> Result<()> {
         return Err(incompatible("transport", why));
     }
     ours.pkey.conflict(peer.pkey).map_or(Ok(()), |conflict| {
-        let (theirs, ours) = (peer.pkey, ours.pkey);
+        let theirs = peer.pkey;
+        let ours = ours.pkey;
         let why =
             format!("its P_Key is {theirs} and ours {ours}; {conflict}. Choose with `Attrs::pkey`");
         Err(incompatible("pkey", why))
@@ -61,7 +62,9 @@ impl PortView {
         };
         let other = self.choice.candidates(&self.table).into_iter().find(other_family);
         endpoint.other_gid = other.filter(|_| self.is_ethernet()).map(|entry| entry.gid);
-        (endpoint.gid, endpoint.gid_type, endpoint.lid) = (best.gid, best.gid_type, self.port.lid);
+        endpoint.gid = best.gid;
+        endpoint.gid_type = best.gid_type;
+        endpoint.lid = self.port.lid;
         Ok(best)
     }
 
@@ -106,7 +109,9 @@ impl PortView {
                 || (entry.gid_type == gid_type && entry.gid.is_ipv4() == to.is_ipv4())
         };
         self.choice.candidates(&self.table).into_iter().find(fits).cloned().ok_or_else(|| {
-            let (place, family, usable) = (&self.place, to.family(), gid::list(&self.table));
+            let place = &self.place;
+            let family = to.family();
+            let usable = gid::list(&self.table);
             let message = format!(
                 "{place} has no {gid_type} {family} GID{} to reach {to} from. Usable entries: {usable}",
                 self.choice
@@ -128,7 +133,8 @@ impl PortView {
         if global {
             path.is_global = 1;
             path.grh.dgid = ibv_gid { raw: to.octets() };
-            (path.grh.sgid_index, path.grh.hop_limit) = (source.index as u8, HOP_LIMIT);
+            path.grh.sgid_index = source.index as u8;
+            path.grh.hop_limit = HOP_LIMIT;
         }
         Ok(ResolvedPath { path, source })
     }
@@ -148,7 +154,8 @@ impl PortView {
         let both = |ipv4: bool| of_family(ours, ipv4).zip(of_family(peer, ipv4));
         let agreed = Some(ours.gid.is_ipv4()).filter(|&ipv4| ipv4 == peer.gid.is_ipv4());
         agreed.into_iter().chain([true, false]).find_map(both).ok_or_else(|| {
-            let (theirs, source) = (peer.gid, ours.gid);
+            let theirs = peer.gid;
+            let source = ours.gid;
             let why = format!(
                 "{theirs} is {} and our source {source} is {}. Choose a source of that family, or \
                  none. Usable entries: {}",
@@ -197,7 +204,8 @@ pub(crate) fn find_pkey(device: &Device, port: u8, choice: PKeyChoice) -> Result
     }
     let table: Vec<String> =
         device.pkeys(port)?.iter().map(|(index, key)| format!("{key} (index {index})")).collect();
-    let (name, table) = (device.name(), table.join(", "));
+    let name = device.name();
+    let table = table.join(", ");
     Err(Error::invalid(format!("{name} port {port} has no P_Key {wanted}. It has: {table}")))
 }
 

@@ -287,7 +287,8 @@ impl Error {
     /// ```
     /// # use qpair::*;
     /// # let device = Device::open_default()?;
-    /// # let (pd, cq) = (device.alloc_pd()?, device.create_cq(64)?);
+    /// # let pd = device.alloc_pd()?;
+    /// # let cq = device.create_cq(64)?;
     /// let mut qp = pd.create_qp::<Rc>(&cq, QpConfig::default().recv_depth(1))?.into_init()?;
     /// let mut refill = || -> Result<()> { Ok(qp.post_recv(0, pd.alloc(64)?)?) };
     /// refill()?;

@@ -15,7 +15,8 @@ use crate::error::{Error, PostError};
 /// ```
 /// # use qpair::*;
 /// # let device = Device::open_default()?;
-/// # let (pd, cq) = (device.alloc_pd()?, device.create_cq(64)?);
+/// # let pd = device.alloc_pd()?;
+/// # let cq = device.create_cq(64)?;
 /// let mut qp = pd.create_qp::<Rc>(&cq, QpConfig::default().recv_depth(1))?.into_init()?;
 /// qp.post_recv(1, pd.alloc(64)?)?;
 ///

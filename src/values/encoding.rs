@@ -33,8 +33,8 @@ impl<'b> Fields<'b> {
         len: usize,
     ) -> Result<Self> {
         if bytes.iter().zip(magic).any(|(found, expected)| found != expected) {
-            let (magic, found) =
-                (magic.escape_ascii(), bytes[..bytes.len().min(16)].escape_ascii());
+            let magic = magic.escape_ascii();
+            let found = bytes[..bytes.len().min(16)].escape_ascii();
             let why = format!("it does not start with \"{magic}\", but with \"{found}\"");
             return Err(malformed(what, why));
         }
@@ -94,7 +94,8 @@ pub(crate) fn read_text(what: &str, prefix: &str, text: &str) -> Result<Vec<u8>>
     };
     let digit = |(at, c): (usize, char)| {
         c.to_digit(16).ok_or_else(|| {
-            let (c, advice) = (c.escape_default(), stray_advice(text));
+            let c = c.escape_default();
+            let advice = stray_advice(text);
             malformed(what, format!("'{c}' is no hex digit, after {at} that are{advice}"))
         })
     };

@@ -31,7 +31,8 @@ macro_rules! options {
             pub(crate) fn apply(&self, mut path: ibv_ah_attr) -> Result<ibv_ah_attr> {
                 $(if let Some(value) = self.$name {
                     if !$range.contains(&value) {
-                        let (name, range) = (stringify!($name), $range);
+                        let name = stringify!($name);
+                        let range = $range;
                         return Err(Error::invalid(format!("`{name}` is {value}, outside {range:?}")));
                     }
                     path.$($field).+ = value;
@@ -45,22 +46,22 @@ macro_rules! options {
 options! {
     /// The service level, up to 15. On RoCE it is the Ethernet priority.
     #[doc(alias = "sl")]
-    service_level: u8, (0..=15) => sl;
+    service_level: u8, 0..=15 => sl;
     /// The traffic class. On RoCE v2 it is the IP header's DSCP times 4, plus its ECN bits.
     ///
     /// The data of a read travels in the peer's class. A stream handshake tells the peer this one,
     /// and so does the client of rdma_cm; the peer then uses it too, unless it has set its own. If
     /// you exchange endpoints by hand, set it on both sides.
-    traffic_class: u8, (0..=255) => grh.traffic_class;
+    traffic_class: u8, 0..=255 => grh.traffic_class;
     /// The flow label, of 20 bits. On RoCE v2 it chooses the UDP source port.
-    flow_label: u32, (0..=0xf_ffff) => grh.flow_label;
+    flow_label: u32, 0..=0xf_ffff => grh.flow_label;
     /// How many routers a packet may pass, from 1.
-    hop_limit: u8, (1..=255) => grh.hop_limit;
+    hop_limit: u8, 1..=255 => grh.hop_limit;
     /// A limit on the rate, as an `ibv_rate` code.
-    static_rate: u8, (0..=63) => static_rate;
+    static_rate: u8, 0..=63 => static_rate;
     /// The low bits of the source LID, for a port with several.
     #[doc(alias = "src_path_bits")]
-    source_path_bits: u8, (0..=127) => src_path_bits;
+    source_path_bits: u8, 0..=127 => src_path_bits;
 }
 
 impl PathOptions {

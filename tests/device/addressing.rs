@@ -66,8 +66,8 @@ fn the_default_is_a_routable_roce_v2_gid() {
 #[test]
 fn an_endpoint_has_the_address_of_its_port() {
     let rig = Rig::new();
-    let (source, endpoint) =
-        (rig.device.source_gid().unwrap(), rig.init::<Ud>(config()).endpoint());
+    let source = rig.device.source_gid().unwrap();
+    let endpoint = rig.init::<Ud>(config()).endpoint();
     assert_eq!((endpoint.gid(), endpoint.lid()), (source.gid, facts().port.lid));
     assert_eq!(endpoint.mtu().bytes() as usize, facts().mtu());
     let is_roce = matches!(endpoint.gid_type(), GidType::RoceV1 | GidType::RoceV2);
@@ -78,7 +78,8 @@ fn an_endpoint_has_the_address_of_its_port() {
 fn a_source_can_be_chosen_in_every_way() {
     needs!(DualStack);
     let device = Device::open_default().unwrap();
-    let (default, other) = (device.source_gid().unwrap(), link_local(&device));
+    let default = device.source_gid().unwrap();
+    let other = link_local(&device);
     let source = |selector| open(selector).unwrap().source_gid().unwrap();
     assert_eq!(source(Selector::default().port(device.port())), default);
     assert_eq!(source(Selector::default().interface(default.interface.clone().unwrap())), default);
@@ -146,7 +147,8 @@ fn infiniband_is_addressed_by_lid() {
         table[0].gid_type = IBV_GID_TYPE_IB;
     });
     let rig = Rig::new();
-    let (qp, peer) = (rig.init::<Rc>(config()), rig.init::<Rc>(config()).endpoint());
+    let qp = rig.init::<Rc>(config());
+    let peer = rig.init::<Rc>(config()).endpoint();
     assert_eq!((peer.lid(), peer.gid_type()), (7, GidType::InfiniBand));
     assert_refused(rig.init(config()), peer.with_lid(0), &["`lid`"]);
 
@@ -184,7 +186,8 @@ fn a_read_depth_beyond_the_peers_device_works_at_the_smaller() {
     needs!(Rc);
     let small =
         interpose::on_device(|device| (device.max_qp_rd_atom, device.max_qp_init_rd_atom) = (2, 2));
-    let (server, ()) = (Rig::new(), drop(small));
+    let server = Rig::new();
+    let () = drop(small);
     let mut client = Rig::new();
     let deepest = facts().device.max_qp_init_rd_atom.min(64) as u8;
     let (mut a, b) =
@@ -255,7 +258,8 @@ fn an_unreachable_peer_is_named_and_rtr_can_be_tried_again() {
     let source = rig.device.source_gid().unwrap();
     let mtu = format!("path_mtu={}", facts().mtu());
     for errno in [libc::ETIMEDOUT, libc::ENETUNREACH, libc::ENODEV] {
-        let (a, b) = (rig.init::<Rc>(config()), rig.init::<Rc>(config()));
+        let a = rig.init::<Rc>(config());
+        let b = rig.init::<Rc>(config());
         let fault = interpose::fail("ibv_modify_qp", errno);
         let failed = a
             .into_rtr(&b.endpoint().with_gid("192.0.2.77".parse().unwrap(), GidType::RoceV2))

@@ -27,7 +27,8 @@ fn bad_requests_come_back_and_leave_the_queue_usable() {
     let _port = interpose::on_port(|port| port.max_msg_sz = 1 << 16);
     let mut rig = Rig::new();
     let (mut a, mut b) = rig.pair();
-    let (region, buffer) = (rig.exposed(64), |len| rig.pd.alloc(len).unwrap());
+    let region = rig.exposed(64);
+    let buffer = |len| rig.pd.alloc(len).unwrap();
     let remote = region.remote();
 
     let two = SgList::new().with(buffer(1)).with(buffer(1));
@@ -104,8 +105,8 @@ fn what_the_device_lacks_is_refused() {
     });
     let rig = Rig::new();
     let (mut a, _b) = rig.pair_with::<Rc>(config().max_send_sge(2), config());
-    let (remote, word) =
-        (RemoteSlice::new(0, 64, 1, Access::all()).unwrap(), || rig.pd.alloc(8).unwrap());
+    let remote = RemoteSlice::new(0, 64, 1, Access::all()).unwrap();
+    let word = || rig.pd.alloc(8).unwrap();
     refused!(a.post(0, Request::fetch_add(word(), remote, 1)), PostError::NoAtomics);
     refused!(
         a.post_read(0, SgList::from_iter([word(), word()]), remote),
@@ -121,7 +122,8 @@ fn what_the_device_lacks_is_refused() {
 #[test]
 fn datagrams_are_checked_against_the_smaller_mtu() {
     let rig = Rig::new();
-    let (mut qp, narrow) = (rig.datagram(config()), rig.datagram(config().max_mtu(Mtu::B512)));
+    let mut qp = rig.datagram(config());
+    let narrow = rig.datagram(config().max_mtu(Mtu::B512));
     let to = qp.address_handle(&narrow.endpoint()).unwrap();
     refused!(
         qp.post_send_to(0, rig.pd.alloc(513).unwrap(), &to),
@@ -170,7 +172,8 @@ fn limits_are_named_at_creation() {
     }
     fn check<T: Transport>(rig: &Rig) {
         let info = rig.device.info();
-        let (depth, pieces) = (info.max_qp_wr + 1, info.max_sge + 1);
+        let depth = info.max_qp_wr + 1;
+        let pieces = info.max_sge + 1;
         assert_over_limit::<T>(rig, config().send_depth(depth), ["send_depth", "max_qp_wr"]);
         assert_over_limit::<T>(rig, config().recv_depth(depth), ["recv_depth", "max_qp_wr"]);
         assert_over_limit::<T>(rig, config().max_send_sge(pieces), ["max_send_sge", "max_sge"]);
@@ -260,7 +263,8 @@ fn absurd_sizes_are_refused_by_name() {
         assert!(kinds.contains(&error.kind()), "{error:?}");
         assert_mentions(&error, &[name, &absurd.to_string()]);
     }
-    let (rig, has_srq) = (Rig::new(), has(Need::Srq));
+    let rig = Rig::new();
+    let has_srq = has(Need::Srq);
     // Those at the edges of C's types wrap round to small numbers in a provider's arithmetic.
     for absurd in [1 << 26, i32::MAX as u32, 1 << 31, u32::MAX - 16, u32::MAX] {
         for_each_transport!(check(&rig, absurd) of Rc, Ud);

@@ -74,11 +74,13 @@ fn let_a_shortage_pass() {
 
 fn send_on_one_device() -> Result<()> {
     let device = Device::open_default()?;
-    let (pd, mut cq) = (device.alloc_pd()?, device.create_cq(256)?);
+    let pd = device.alloc_pd()?;
+    let mut cq = device.create_cq(256)?;
     let a = pd.create_qp::<Rc>(&cq, QpConfig::default())?.into_init()?;
     let mut b = pd.create_qp::<Rc>(&cq, QpConfig::default())?.into_init()?;
     b.post_recv(1, pd.alloc(64)?)?;
-    let (at_a, at_b) = (a.endpoint(), b.endpoint());
+    let at_a = a.endpoint();
+    let at_b = b.endpoint();
     let _b = b.into_rtr(&at_a)?;
     let mut a = a.into_rtr(&at_b)?.into_rts()?;
     a.post_send(2, pd.alloc_from(b"hello")?)?;
@@ -92,7 +94,8 @@ fn send_through_rdma_cm() -> Result<()> {
     let client = std::thread::spawn(move || -> Result<_> {
         let route = cm::Route::<Rc>::resolve(address, PATIENCE)?.wait()?;
         let device = route.open_device()?;
-        let (pd, mut cq) = (device.alloc_pd()?, device.create_cq(256)?);
+        let pd = device.alloc_pd()?;
+        let mut cq = device.create_cq(256)?;
         let qp = pd.create_qp::<Rc>(&cq, QpConfig::default())?.into_init()?;
         let (mut qp, connection) = route.connect(qp, b"", PATIENCE)?.wait()?;
         qp.post_send(2, pd.alloc_from(b"hello")?)?;
@@ -101,7 +104,8 @@ fn send_through_rdma_cm() -> Result<()> {
     });
     let incoming = listener.wait(PATIENCE)?;
     let device = incoming.open_device()?;
-    let (pd, mut cq) = (device.alloc_pd()?, device.create_cq(256)?);
+    let pd = device.alloc_pd()?;
+    let mut cq = device.create_cq(256)?;
     let mut qp = pd.create_qp::<Rc>(&cq, QpConfig::default())?.into_init()?;
     qp.post_recv(1, pd.alloc(64)?)?;
     let _connected = incoming.accept(qp, b"", PATIENCE)?.wait()?;

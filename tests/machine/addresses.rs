@@ -37,7 +37,8 @@ fn add_ipv6() -> Undo {
 fn a_gid_that_moved_is_looked_up_again() {
     let _turn = own_the_machine();
     let mut rig = Rig::new();
-    let (a, b) = (rig.init::<Rc>(QpConfig::default()), rig.init::<Rc>(QpConfig::default()));
+    let a = rig.init::<Rc>(QpConfig::default());
+    let b = rig.init::<Rc>(QpConfig::default());
     let before = index_of(&rig.device, "192.0.2.1");
 
     let _undo = Undo(
@@ -71,7 +72,8 @@ fn a_side_that_chose_no_source_matches_the_peers_family() {
     let choose = |ip: &str| {
         Device::open_with(&Selector::default().address(ip.parse::<IpAddr>().unwrap())).unwrap()
     };
-    let (mut free, bound) = (Rig::new(), Rig::on(choose(IPV6), 64));
+    let mut free = Rig::new();
+    let bound = Rig::on(choose(IPV6), 64);
     let (mut a, mut b) =
         connect(free.init::<Rc>(QpConfig::default()), bound.init(QpConfig::default()));
     assert_eq!(a.endpoint().gid().to_string(), IPV6);

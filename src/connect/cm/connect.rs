@@ -64,10 +64,11 @@ impl Route<Rc> {
         to_rtr: Attrs<Init, Rtr>,
         to_rts: Attrs<Rtr, Rts>,
     ) -> Result<Connecting<M>, TransitionError<Rc, M>> {
-        let (mut id, side) = (self.id, Side::Active);
+        let mut id = self.id;
+        let side = Side::Active;
         let mut exchange = Handshake::new(&id, qp.core, side, to_rtr.settings, to_rts.settings);
-        let (options, deadline) =
-            (exchange.to_rtr.path.unwrap_or_default(), Deadline::after(timeout));
+        let options = exchange.to_rtr.path.unwrap_or_default();
+        let deadline = Deadline::after(timeout);
         let started =
             exchange.request(&mut id, Unsent::new(self.ends, options, private_data, deadline));
         exchange.start(id, started, deadline)
@@ -104,7 +105,8 @@ impl Incoming<Rc> {
         to_rtr: Attrs<Init, Rtr>,
         to_rts: Attrs<Rtr, Rts>,
     ) -> Result<Connecting<M>, TransitionError<Rc, M>> {
-        let (mut id, side) = (self.id, Side::Passive);
+        let mut id = self.id;
+        let side = Side::Passive;
         let mut exchange = Handshake::new(&id, qp.core, side, to_rtr.settings, to_rts.settings);
         exchange.peer_data = self.private_data;
         let started = exchange.reply(&mut id, self.depths, private_data);
@@ -214,9 +216,11 @@ impl Handshake {
     fn make_ready(&mut self, id: &mut Id, depths: (u8, u8)) -> Step {
         let mut attr =
             |state| id.qp_attr(state).map_err(|e| self.call_failed("read the attributes for", e));
-        let (init, rtr, rts) =
-            (attr(sys::IBV_QPS_INIT)?, attr(sys::IBV_QPS_RTR)?, attr(sys::IBV_QPS_RTS)?);
-        let (mut to_rtr, mut to_rts) = (self.to_rtr, self.to_rts);
+        let init = attr(sys::IBV_QPS_INIT)?;
+        let rtr = attr(sys::IBV_QPS_RTR)?;
+        let rts = attr(sys::IBV_QPS_RTS)?;
+        let mut to_rtr = self.to_rtr;
+        let mut to_rts = self.to_rts;
 
         to_rtr.access.get_or_insert(
             self.qp.addressing.endpoint().access & Access::from_bits_truncate(init.qp_access_flags),

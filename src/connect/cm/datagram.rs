@@ -21,7 +21,7 @@ use crate::wait::Deadline;
 
 /// Where rdma_cm says that datagrams go.
 #[derive(Clone, Copy, Default)]
-struct Destination {
+struct DatagramTarget {
     path: ibv_ah_attr,
     qp_num: u32,
     qkey: u32,
@@ -29,7 +29,7 @@ struct Destination {
     pkey_index: u16,
 }
 
-impl Destination {
+impl DatagramTarget {
     fn of(id: &mut Id, event: &Event) -> Step<Self> {
         let (path, qp_num, qkey) = event.destination;
         Ok(Self { path, qp_num, qkey, pkey_index: pkey_index(id).map_err(broken)? })
@@ -55,7 +55,8 @@ fn pkey_index(id: &mut Id) -> Result<u16> {
 
 /// On InfiniBand the partition is that of the IPoIB interface. Datagrams of another one vanish.
 fn require_partition(qp: &Core, index: u16) -> Result<()> {
-    let (device, port) = (qp.addressing.device(), qp.addressing.port());
+    let device = qp.addressing.device();
+    let port = qp.addressing.port();
     let (_, needed) = find_pkey(device, port, PKeyChoice::Index(index))?;
     let ours = qp.addressing.endpoint().pkey;
     if ours.partition() == needed.partition() {
@@ -88,10 +89,12 @@ impl Route<Ud> {
     #[doc(alias = "rdma_connect")]
     pub fn lookup(self, private_data: &[u8], timeout: Duration) -> Result<Pending<UdPeer>> {
         check_private_data(private_data, 180, "a lookup")?;
-        let (peer, mut id) = (self.id.peer_addr(), self.id);
+        let peer = self.id.peer_addr();
+        let mut id = self.id;
         id.connect(&Offer { private_data, ..Offer::default() })
             .map_err(|errno| Error::os(format_args!("look up {peer}"), errno))?;
-        let lookup = Lookup { peer, destination: Destination::default(), private_data: Vec::new() };
+        let lookup =
+            Lookup { peer, destination: DatagramTarget::default(), private_data: Vec::new() };
         Ok(Pending::new(id, lookup, Deadline::after(timeout)))
     }
 }
@@ -118,7 +121,7 @@ impl Incoming<Ud> {
 /// A server's answer to [`Route::lookup`].
 pub struct UdPeer {
     id: Id,
-    destination: Destination,
+    destination: DatagramTarget,
     private_data: Vec<u8>,
 }
 
@@ -143,7 +146,7 @@ impl UdPeer {
 
 struct Lookup {
     peer: SocketAddr,
-    destination: Destination,
+    destination: DatagramTarget,
     private_data: Vec<u8>,
 }
 
@@ -152,7 +155,8 @@ impl Exchange<UdPeer, Error> for Lookup {
         if event.kind != sys::RDMA_CM_EVENT_ESTABLISHED {
             return of_answer(self.peer, event).map_or(Ok(false), |error| Err(broken(error)));
         }
-        (self.destination, self.private_data) = (Destination::of(id, &event)?, event.private_data);
+        self.destination = DatagramTarget::of(id, &event)?;
+        self.private_data = event.private_data;
         Ok(true)
     }
 
@@ -175,7 +179,8 @@ impl Exchange<UdPeer, Error> for Lookup {
 /// # use std::time::Duration;
 /// let member = cm::join([239, 1, 2, 3].into(), [192, 0, 2, 1].into(), Duration::from_secs(5))?.wait()?;
 /// let device = member.open_device()?;
-/// # let (pd, cq) = (device.alloc_pd()?, device.create_cq(64)?);
+/// # let pd = device.alloc_pd()?;
+/// # let cq = device.create_cq(64)?;
 /// let mut qp = pd.create_qp::<Ud>(&cq, QpConfig::default())?.into_init()?.into_rtr()?.into_rts()?;
 /// member.attach(&mut qp)?;
 /// qp.post_send_to(1, b"hello, all", &member.address_handle(&qp)?)?;
@@ -191,8 +196,9 @@ pub fn join(group: IpAddr, local: IpAddr, timeout: Duration) -> Result<Pending<M
     if !group.is_multicast() {
         return Err(Error::invalid(format!("{group} is no multicast address")));
     }
-    let (mut id, local, group) =
-        (identifier::create::<Ud>()?, SocketAddr::new(local, 0), SocketAddr::new(group, 0));
+    let mut id = identifier::create::<Ud>()?;
+    let local = SocketAddr::new(local, 0);
+    let group = SocketAddr::new(group, 0);
     address::bind(&mut id, local)?;
     if local.ip().is_unspecified() {
         let message = format!("cannot join {} on {}", group.ip(), local.ip());
@@ -203,7 +209,7 @@ pub fn join(group: IpAddr, local: IpAddr, timeout: Duration) -> Result<Pending<M
     id.join(group).map_err(|errno| cannot_join(group, errno))?;
     Ok(Pending::new(
         id,
-        Joining { group, destination: Destination::default() },
+        Joining { group, destination: DatagramTarget::default() },
         Deadline::after(timeout),
     ))
 }
@@ -219,7 +225,7 @@ fn cannot_join(group: SocketAddr, errno: Errno) -> Error {
 pub struct Membership {
     id: Id,
     group: SocketAddr,
-    destination: Destination,
+    destination: DatagramTarget,
 }
 
 impl Membership {
@@ -262,14 +268,14 @@ impl Membership {
 
 struct Joining {
     group: SocketAddr,
-    destination: Destination,
+    destination: DatagramTarget,
 }
 
 impl Exchange<Membership, Error> for Joining {
     fn on_event(&mut self, id: &mut Id, event: Event) -> Step<bool> {
         match event.kind {
             sys::RDMA_CM_EVENT_MULTICAST_JOIN => {
-                self.destination = Destination::of(id, &event)?;
+                self.destination = DatagramTarget::of(id, &event)?;
                 Ok(true)
             }
             sys::RDMA_CM_EVENT_MULTICAST_ERROR => {

@@ -16,7 +16,8 @@
 //! fn client() -> qpair::Result<()> {
 //!     let route = cm::Route::<Rc>::resolve(([192, 0, 2, 1], 7471).into(), PATIENCE)?.wait()?;
 //!     let device = route.open_device()?;
-//!     let (pd, mut cq) = (device.alloc_pd()?, device.create_cq(64)?);
+//!     let pd = device.alloc_pd()?;
+//!     let mut cq = device.create_cq(64)?;
 //!     let qp = pd.create_qp::<Rc>(&cq, QpConfig::default())?.into_init()?;
 //!
 //!     let (mut qp, connection) = route.connect(qp, b"hello", PATIENCE)?.wait()?;
@@ -30,7 +31,8 @@
 //!     let mut listener = cm::Listener::<Rc>::bind(([0, 0, 0, 0], 7471).into())?;
 //!     let incoming = listener.wait(Duration::MAX)?;
 //!     let device = incoming.open_device()?;
-//!     let (pd, mut cq) = (device.alloc_pd()?, device.create_cq(64)?);
+//!     let pd = device.alloc_pd()?;
+//!     let mut cq = device.create_cq(64)?;
 //!     let mut qp = pd.create_qp::<Rc>(&cq, QpConfig::default())?.into_init()?;
 //!     qp.post_recv(1, pd.alloc(64)?)?;
 //!

@@ -36,8 +36,8 @@ pub(super) struct Resolution {
 impl Resolution {
     /// `id` is new.
     pub fn start(id: &mut Id, ends: Ends, source: PathSource, deadline: Deadline) -> Result<Self> {
-        let Ends { local, mut peer } =
-            Ends { local: ends.local.map(unmapped), peer: unmapped(ends.peer) };
+        let local = ends.local.map(unmapped);
+        let mut peer = unmapped(ends.peer);
         if let Some(local) = local {
             if local.is_ipv4() != peer.is_ipv4() {
                 return Err(Error::invalid(format!(

@@ -53,7 +53,8 @@ impl<T: Service> Route<T> {
     }
 
     fn between(ends: Ends, timeout: Duration) -> Result<Pending<Self>> {
-        let (mut id, deadline) = (identifier::create::<T>()?, Deadline::after(timeout));
+        let mut id = identifier::create::<T>()?;
+        let deadline = Deadline::after(timeout);
         let resolution = Resolution::start(&mut id, ends, PathSource::Kernel, deadline)?;
         Ok(Pending::new(id, Resolving { ends, resolution }, deadline))
     }

@@ -9,8 +9,8 @@ use crate::support::*;
 /// The error of a write of `len` bytes to a peer that is gone, after writes of `delivered` bytes.
 fn failure_after(delivered: &[usize], len: usize, mtu: Mtu) -> String {
     let mut rig = Rig::new();
-    let (a, b) =
-        (rig.init::<Rc>(QpConfig::default().max_mtu(mtu)), rig.init::<Rc>(QpConfig::default()));
+    let a = rig.init::<Rc>(QpConfig::default().max_mtu(mtu));
+    let b = rig.init::<Rc>(QpConfig::default());
     let b = ready(b, &a.endpoint());
     let impatient = Attrs::new()
         .timeout(AckTimeout::at_least(Duration::from_millis(100)).unwrap())

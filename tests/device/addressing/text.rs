@@ -7,7 +7,8 @@ use crate::support::*;
 #[test]
 fn a_device_is_taken_with_its_port() {
     let default = Device::open_default().unwrap();
-    let (name, port) = (default.name(), default.port());
+    let name = default.name();
+    let port = default.port();
     for text in [
         format!("{name}:{port}"),
         format!("{name}/{port}"),
@@ -62,7 +63,8 @@ fn a_gid_is_read_as_other_tools_write_it() {
     ] {
         assert_eq!(text.parse::<Gid>().unwrap().to_string(), gid);
     }
-    let (short, long) = ("00:".repeat(14) + "01", "00:".repeat(16) + "01");
+    let short = "00:".repeat(14) + "01";
+    let long = "00:".repeat(16) + "01";
     for text in ["", "[fe80::1]:80", "192.0.2.1/24", "fe80::1%", "fe80::1%a/64", &short, &long] {
         assert_mentions(&text.parse::<Gid>().unwrap_err(), &[&format!("{text:?} is no GID")]);
     }

@@ -138,8 +138,8 @@ fn a_vlans_mtu_holds_for_answers_and_without_a_spare_descriptor() {
     assert_eq!(qp.endpoint().mtu(), Mtu::B1024);
 
     // The server's own source is untagged, and the question comes to its address in the VLAN.
-    let (mut server, mut client) =
-        (rig.datagram(QpConfig::default()), in_vlan.datagram(QpConfig::default()));
+    let mut server = rig.datagram(QpConfig::default());
+    let mut client = in_vlan.datagram(QpConfig::default());
     let called = server.endpoint().with_gid(client.endpoint().gid(), GidType::RoceV2);
     server.post_recv(1, rig.pd.alloc(4096).unwrap()).unwrap();
     client.post_send_to(2, b"question", &client.address_handle(&called).unwrap()).unwrap();
@@ -180,9 +180,11 @@ fn a_tcp_stream_in_a_vlan_gives_the_source_and_the_mtu() {
     let in_vlan = ("198.51.100.1".to_string(), Mtu::B1024);
 
     let mut rig = Rig::new();
-    let (a, b) = (rig.init::<Rc>(QpConfig::default()), rig.init::<Rc>(QpConfig::default()));
+    let a = rig.init::<Rc>(QpConfig::default());
+    let b = rig.init::<Rc>(QpConfig::default());
     assert_eq!(place(a.endpoint()), ("192.0.2.1".into(), Mtu::B4096));
-    let (c, d) = (rig.init::<Ud>(QpConfig::default()), rig.init::<Ud>(QpConfig::default()));
+    let c = rig.init::<Ud>(QpConfig::default());
+    let d = rig.init::<Ud>(QpConfig::default());
     let other = thread::spawn(move || {
         (b.connect_tcp(&right, PATIENCE).unwrap(), d.connect_tcp(&right, PATIENCE).unwrap().0)
     });

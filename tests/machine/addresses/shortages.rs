@@ -63,7 +63,8 @@ fn a_listener_on_all_addresses_says_why_it_turned_a_request_away() {
     // The client is another process, so that librdmacm has not opened the device in this one.
     let mut listener = Listener::<Rc>::bind(([0, 0, 0, 0], 7472).into()).unwrap();
     let call = || process::Process::start("rping", "-c -a 192.0.2.1 -p 7472 -C 1");
-    let (_first, held) = (call(), take_all_descriptors());
+    let _first = call();
+    let held = take_all_descriptors();
     let error = listener.wait(PATIENCE).unwrap_err();
     drop(held);
     assert_mentions(&error, &["take a connection request", "ulimit -n"]);
@@ -107,7 +108,8 @@ fn the_limits_of_an_rdma_cgroup_are_named() {
     if !in_child(|_| ()) {
         return;
     }
-    let (group, pid) = ("/sys/fs/cgroup/cm", std::process::id());
+    let group = "/sys/fs/cgroup/cm";
+    let pid = std::process::id();
     sh(&format!(
         "mountpoint -q /sys/fs/cgroup || mount -t cgroup2 none /sys/fs/cgroup
         echo +rdma >/sys/fs/cgroup/cgroup.subtree_control
@@ -161,7 +163,8 @@ fn a_forked_child_leaves_the_parents_connections_alone_and_makes_its_own() {
     if !in_child(|_| ()) {
         return;
     }
-    let (mut rig, mut listener) = (Rig::new(), Listener::<Rc>::bind(here(0)).unwrap());
+    let mut rig = Rig::new();
+    let mut listener = Listener::<Rc>::bind(here(0)).unwrap();
     let [(mut a, mut at_a), (mut b, mut at_b)] = rig.pair_through(&mut listener);
     let member = cm::join([239, 1, 2, 3].into(), here(0).ip(), PATIENCE).unwrap().wait().unwrap();
     let route = Route::<Rc>::resolve(listener.local_addr(), PATIENCE).unwrap().wait().unwrap();
