@@ -278,7 +278,6 @@ impl Device {
         Err(absent::no_device(&listed, &filter))
     }
 
-    #[cfg(feature = "rdma-sys")]
     pub(crate) fn with_best_port(self) -> Self {
         self.best_of(1..=self.info().ports).unwrap_or(self)
     }

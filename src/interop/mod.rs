@@ -44,10 +44,7 @@ impl Device {
         let entry = context.entry();
         refuse_iwarp(&entry)?;
         let info = Self::examine(&context, &entry.name)?;
-        let device = Self::new(ManuallyDrop::into_inner(context), entry.name, info);
-        #[cfg(feature = "rdma-sys")]
-        let device = device.with_best_port();
-        Ok(device)
+        Ok(Self::new(ManuallyDrop::into_inner(context), entry.name, info).with_best_port())
     }
 }
 
