@@ -6,7 +6,7 @@
 use std::io::{Read, Write};
 use std::net::TcpStream;
 
-use qpair::{Endpoint, Gid, GidType, Init, Psn, Qp, Transport};
+use qpair::{Endpoint, Gid, Init, Psn, Qp, Transport};
 
 use super::hosts::{Hosts, Result};
 
@@ -27,7 +27,7 @@ pub fn meet<T: Transport>(hosts: &Hosts, qp: &mut Qp<Init, T>) -> Result<TcpStre
 
 /// The tools take any GID as a demand for a routing header, which needs their `-g`.
 fn as_told(hosts: &Hosts, ours: Endpoint) -> Endpoint {
-    let by_lid: bool = ours.gid_type() == GidType::InfiniBand && hosts.gid_idx.is_none();
+    let by_lid: bool = ours.lid() != 0 && hosts.gid_idx.is_none();
     if by_lid { ours.with_gid(Gid::default(), ours.gid_type()) } else { ours }
 }
 
