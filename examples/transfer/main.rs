@@ -84,7 +84,8 @@ fn run(cli: Cli) -> Result<()> {
         }
         None => {
             let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?;
-            let (address, its_nics) = (listener.local_addr()?, open_nics(&cli.device)?);
+            let address = listener.local_addr()?;
+            let its_nics = open_nics(&cli.device)?;
             let receiver = thread::spawn(move || receiver::run(&its_nics, &listener));
             sender::run(&nics, &[address])?;
             receiver.join().expect("the receiver does not panic")

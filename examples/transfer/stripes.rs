@@ -65,7 +65,8 @@ pub fn transfer(
     lists: Lists,
     watch: impl Fn(&Progress) + Sync,
 ) -> Result<Progress> {
-    let (progress, count) = (Progress::default(), stripes.len());
+    let progress = Progress::default();
+    let count = stripes.len();
     let deal = |(first, stripe)| {
         let ours = (first..LISTS).step_by(count).filter(|list| lists >> list & 1 == 1);
         Share { stripe, waiting: ours.rev().collect(), in_flight: 0 }

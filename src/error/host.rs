@@ -86,7 +86,8 @@ fn address_space(needed: u64) -> Option<Diagnosis> {
         (Limit::Data, "VmData:", "data", "-d", "LimitDATA"),
     ];
     let exceeded = limits.into_iter().find_map(|(limit, field, name, option, unit)| {
-        let (limit, used) = (os::limit(limit)?, status.bytes(field)?);
+        let limit = os::limit(limit)?;
+        let used = status.bytes(field)?;
         (needed.saturating_add(used + ROUNDING) > limit).then(|| {
             format!(
                 "The process's {name} is limited to {limit} bytes, and {used} are in use. Ask for \
@@ -112,7 +113,8 @@ fn too_many_mappings() -> Option<String> {
 
 fn locked_memory(needed: u64) -> Option<Diagnosis> {
     const CAP_IPC_LOCK: u64 = 1 << 14;
-    let (limit, status) = (os::limit(Limit::LockedMemory).filter(|_| needed > 0)?, Status::read());
+    let limit = os::limit(Limit::LockedMemory).filter(|_| needed > 0)?;
+    let status = Status::read();
     // In a user namespace the capability is listed, and does not count.
     let in_first_namespace =
         fs::read_to_string("/proc/self/uid_map").is_ok_and(|map| map.contains("4294967295"));
@@ -183,7 +185,8 @@ fn used_up(max: &str, current: &str, counted: &Counted, only: Option<&str>) -> O
     };
     let devices = max.lines().filter_map(|line| line.split(' ').next());
     devices.filter(|&device| only.is_none_or(|only| only == device)).find_map(|device| {
-        let (limit, used) = (value(max, device)?, value(current, device)?);
+        let limit = value(max, device)?;
+        let used = value(current, device)?;
         (used + given_back >= limit).then(|| {
             format!("allows {name}={limit} ({meaning}) on {device}, and {used} are in use")
         })

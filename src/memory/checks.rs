@@ -10,7 +10,8 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::sys::Errno;
 
 pub(super) fn check_len(pd: &Pd, len: usize) -> Result<()> {
-    let (name, limit) = (pd.device.name(), pd.device.info().max_mr_size);
+    let name = pd.device.name();
+    let limit = pd.device.info().max_mr_size;
     if len == 0 {
         return Err(Error::invalid("cannot register 0 bytes; post `()` for an empty message"));
     }

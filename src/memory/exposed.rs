@@ -201,8 +201,10 @@ impl Region<Exposed> {
         if offset.checked_add(len).is_none_or(|end| end > self.len) {
             return Err(out_of_bounds(offset, len, self.len));
         }
-        let (source, start) = (&self.registration.source, self.start().wrapping_add(offset));
-        let (base, end) = (source.start().addr(), start.addr() + len);
+        let source = &self.registration.source;
+        let start = self.start().wrapping_add(offset);
+        let base = source.start().addr();
+        let end = start.addr() + len;
         let from = base.next_multiple_of(WORD).max(start.addr()).min(end);
         let to = ((base + source.len) / WORD * WORD).max(from).min(end);
         let skip = from % WORD;

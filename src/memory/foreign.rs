@@ -53,7 +53,8 @@ impl<K: RegionKind> Region<K> {
         let keys = Keys { pd: pd.id(), address, local: fields.lkey, remote: fields.rkey };
         // For a dma-buf, `addr` holds an offset.
         let origin = if K::ON_DEVICE { Origin::Unknown } else { Origin::Pointer };
-        let (start, len) = (fields.addr.cast(), fields.length);
+        let start = fields.addr.cast();
+        let len = fields.length;
         let owner = Allocation::around(Arc::new(owner)).outlived_by(pd.handle.clone());
         let borrow = |source: &Arc<Source>| {
             // SAFETY: the registration is live while the source keeps its owner.

@@ -72,7 +72,8 @@ impl Pd {
         let owner = Arc::new(bytes);
         // Asked once, since a second call might give other bytes.
         let view: &[u8] = (*owner).as_ref();
-        let (start, len) = (view.as_ptr(), view.len());
+        let start = view.as_ptr();
+        let len = view.len();
         let registered = match Allocation::around(owner).into_owner::<Allocation>() {
             Ok(plain) => Region::register(self, Source::of(plain), config).map_err(|refused| {
                 let (error, plain) = refused.into_parts();

@@ -23,7 +23,8 @@ pub(crate) struct Addressing {
 
 impl Addressing {
     pub fn new(pd: Pd, transport: TransportKind, qp_num: u32, max_mtu: Mtu) -> Self {
-        let (port, endpoint) = (pd.device.port(), Endpoint::unaddressed(transport, qp_num, Psn(0)));
+        let port = pd.device.port();
+        let endpoint = Endpoint::unaddressed(transport, qp_num, Psn(0));
         Self { pd, port, gid_choice: GidChoice::default(), endpoint, max_mtu, max_message: 0 }
     }
 

@@ -48,7 +48,8 @@ impl<S: State, M: Mode> Qp<S, Ud, M> {
     where
         S: Initialized,
     {
-        let (view, ours) = (self.core.addressing.port_view()?, self.core.addressing.endpoint());
+        let view = self.core.addressing.port_view()?;
+        let ours = self.core.addressing.endpoint();
         if view.port.link_layer == LinkLayer::Unspecified {
             let message = format!(
                 "{} does not tell the address of a datagram's sender. Have the sender put its \
@@ -79,7 +80,8 @@ impl<S: State, M: Mode> Qp<S, Ud, M> {
         S: Initialized,
     {
         check_group(group)?;
-        let (view, ours) = (self.core.addressing.port_view()?, self.core.addressing.endpoint());
+        let view = self.core.addressing.port_view()?;
+        let ours = self.core.addressing.endpoint();
         let route = view.toward(view.source_for(group, ours.gid_type)?, group, lid)?;
         self.core.addressing.handle_on(&route, MULTICAST_QP, ours.qkey, ours.mtu)
     }

@@ -170,8 +170,8 @@ impl Endpoint {
         fn code<T: PartialEq, const N: usize>(all: [T; N], value: T) -> u8 {
             all.iter().take_while(|known| **known != value).count() as u8 + 1
         }
-        let (transport, gid_type) =
-            (code(TRANSPORTS, self.transport), code(GID_TYPES, self.gid_type));
+        let transport = code(TRANSPORTS, self.transport);
+        let gid_type = code(GID_TYPES, self.gid_type);
         [
             MAGIC,
             &[VERSION, transport, gid_type, self.mtu as u8],
@@ -209,7 +209,8 @@ impl Endpoint {
         let pkey = PKey::new(fields.u16()).map_err(invalid)?;
         let qkey = QKey::new(fields.u32()).map_err(invalid)?;
         let [initiator_depth, responder_depth, access, _reserved] = fields.take();
-        let (gid, other_gid) = (Gid::from(fields.take()), Gid::from(fields.take()));
+        let gid = Gid::from(fields.take());
+        let other_gid = Gid::from(fields.take());
         Ok(Self {
             lid,
             gid,

@@ -90,14 +90,16 @@ fn exposed_memory_is_the_local_side_too_and_is_plain_again_after_deregistration(
     needs!(Rc);
     let mut rig = Rig::new();
     let (mut a, _b) = rig.pair();
-    let (near, far) = (rig.exposed(64), rig.exposed(64));
+    let near = rig.exposed(64);
+    let far = rig.exposed(64);
     far.write(0, b"from afar").unwrap();
     a.post_read(1, near.slice(3..12).unwrap(), far.remote()).unwrap();
     assert!(
         matches!(rig.next().into_memory(), Memory::Exposed(range) if range.to_vec() == b"from afar")
     );
 
-    let (remote, twin) = (near.remote(), near.register_with(&rig.pd, Access::WRITE).unwrap());
+    let remote = near.remote();
+    let twin = near.register_with(&rig.pd, Access::WRITE).unwrap();
     let near = near.deregister().unwrap_err().into_inner();
     drop(twin);
     let plain = near.deregister().unwrap();
@@ -111,7 +113,8 @@ fn copies_touch_exactly_their_range() {
     needs!(RemoteAccess);
     let whole = Rig::new().exposed(43);
     for (start, end) in (0..=43).flat_map(|start| (start..=43).map(move |end| (start, end))) {
-        let (mut expected, data) = (vec![0xee; 43], pattern(end - start));
+        let mut expected = vec![0xee; 43];
+        let data = pattern(end - start);
         whole.write(0, &expected).unwrap();
         let part = whole.slice(start..end).unwrap();
         part.write(0, &data).unwrap();
@@ -163,7 +166,8 @@ fn a_dmabuf_is_registered_with_the_arguments_given() {
             (8208, 100, address, IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_READ)
         );
     });
-    let (gpu, host) = (register(8208, Some(backing)).unwrap(), rig.exposed(8));
+    let gpu = register(8208, Some(backing)).unwrap();
+    let host = rig.exposed(8);
     host.write(0, b"weights").unwrap();
     a.post_read(1, gpu.slice(10..17).unwrap(), host.remote()).unwrap();
     a.post(2, Request::read(rig.pd.alloc(7).unwrap(), gpu.remote().slice(10..).unwrap()).fenced())

@@ -26,7 +26,8 @@ fn post_empty_write(qp: &mut Qp<Rts, Rc, Raw>, wr_id: u64) {
 }
 
 fn poll_raw(cq: &mut Cq, count: usize) -> Vec<ibv_wc> {
-    let (mut all, start) = (Vec::new(), std::time::Instant::now());
+    let mut all = Vec::new();
+    let start = std::time::Instant::now();
     while all.len() < count {
         all.extend_from_slice(cq.poll_raw().unwrap());
         assert!(start.elapsed() < PATIENCE);
@@ -38,7 +39,8 @@ fn poll_raw(cq: &mut Cq, count: usize) -> Vec<ibv_wc> {
 fn raw_requests_and_completions_pass_as_they_are() {
     needs!(Rc);
     let mut rig = Rig::new();
-    let (mut qp, region) = (raw_loopback(&rig.pd, &rig.cq), rig.exposed(16));
+    let mut qp = raw_loopback(&rig.pd, &rig.cq);
+    let region = rig.exposed(16);
     region.write(0, b"raw").unwrap();
     let [mut from, mut to] =
         [0..3, 8..16].map(|range| region.slice(range).unwrap().to_sge().unwrap());
@@ -59,7 +61,8 @@ fn raw_requests_and_completions_pass_as_they_are() {
 /// The `wr_id` of the last request that `post` makes.
 fn spy_on_id(post: impl FnOnce()) -> u64 {
     let id = Shared::new(Cell::new(0));
-    let (of_send, of_receive) = (id.clone(), id.clone());
+    let of_send = id.clone();
+    let of_receive = id.clone();
     let _spy = interpose::on_post_send(move |list| {
         of_send.set(list[0].wr_id);
         interpose::Posting::Take
@@ -113,7 +116,8 @@ fn the_first_raw_queue_pair_of_a_cq_may_come_during_a_poll() {
     let id = spy_on_id(|| a.post_send(1, rig.buffer(b"x")).unwrap());
     rig.assert_quiet();
 
-    let (pd, cq) = (rig.pd.clone(), rig.cq.handle());
+    let pd = rig.pd.clone();
+    let cq = rig.cq.handle();
     let _race = during_next_poll(move || {
         let mut raw = raw_loopback(&pd, &cq);
         post_empty_write(&mut raw, id);
@@ -131,7 +135,8 @@ fn a_raw_wr_id_cannot_pass_for_a_ring_that_the_poller_has_yet_to_open() {
     let known = rig.init::<Rc>(QpConfig::default());
     rig.assert_quiet();
 
-    let (pd, cq) = (rig.pd.clone(), rig.cq.handle());
+    let pd = rig.pd.clone();
+    let cq = rig.cq.handle();
     let _race = during_next_poll(move || {
         let mut raw = raw_loopback(&pd, &cq);
         let mut qp = pd.create_qp::<Rc>(&cq, QpConfig::default()).unwrap().into_init().unwrap();
@@ -170,7 +175,8 @@ fn a_raw_completion_is_found_behind_many_others() {
     needs!(Rc);
     let mut rig = Rig::new();
     let (mut a, _b) = rig.pair_with::<Rc>(QpConfig::default().send_depth(100), QpConfig::default());
-    let (mut raw, region) = (raw_loopback(&rig.pd, &rig.cq), rig.exposed(8));
+    let mut raw = raw_loopback(&rig.pd, &rig.cq);
+    let region = rig.exposed(8);
     (0..100).for_each(|tag| a.post_write(tag, (), region.remote()).unwrap());
     std::thread::sleep(4 * BRIEFLY);
     post_empty_write(&mut raw, 7);

@@ -22,8 +22,8 @@ fn a_program_on_rdma_sys_hands_over_its_handles_and_borrows_ours() {
         let mut entries = (0..).map(|index| *list.add(index)).take_while(|entry| !entry.is_null());
         let context = ibv_open_device(entries.find(is_default).unwrap());
         ibv_free_device_list(list);
-        let (pd, cq) =
-            (ibv_alloc_pd(context), ibv_create_cq(context, 255, null_mut(), null_mut(), 0));
+        let pd = ibv_alloc_pd(context);
+        let cq = ibv_create_cq(context, 255, null_mut(), null_mut(), 0);
         let cap = ibv_qp_cap {
             max_send_wr: 32,
             max_recv_wr: 32,

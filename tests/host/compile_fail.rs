@@ -34,7 +34,8 @@ fn case(state: &str, transport: &str, body: &str, legal: bool, words: &[&str]) -
 
 fn judge(name: &str, cases: &[Case]) {
     let scratch = Path::new(env!("CARGO_TARGET_TMPDIR")).join("compile-fail");
-    let (dir, root) = (scratch.join(name), env!("CARGO_MANIFEST_DIR"));
+    let dir = scratch.join(name);
+    let root = env!("CARGO_MANIFEST_DIR");
     let manifest = format!(
         "[package]\nname = \"{name}\"\nedition = \"2024\"\n[workspace]\n[dependencies]\nqpair.path = {root:?}\n\
          qpair.features = [\"efa\"]\n"
@@ -84,7 +85,8 @@ fn find<'r>(rows: &'r [Row], transport: &str, from: &str, to: &str) -> Option<&'
 
 #[test]
 fn exactly_the_steps_of_the_table_compile() {
-    let (rows, mut cases) = (rows(), Vec::new());
+    let rows = rows();
+    let mut cases = Vec::new();
     for (transport, t) in TRANSPORTS {
         let into_rtr = if t == "Ud" { "qp.into_rtr()" } else { "qp.into_rtr(&any())" };
         // Each call, its target, and a state that its error must name as needed.
@@ -149,11 +151,9 @@ fn exactly_the_attributes_of_the_table_compile() {
     };
     let mut cases = Vec::new();
     for row in rows() {
-        let (t, from, to) = (
-            rust_name(&TRANSPORTS, row.transport),
-            rust_name(&STATES, row.from),
-            rust_name(&STATES, row.to),
-        );
+        let t = rust_name(&TRANSPORTS, row.transport);
+        let from = rust_name(&STATES, row.from);
+        let to = rust_name(&STATES, row.to);
         let allowed = [row.required, row.optional].concat();
         assert!(allowed.iter().all(|name| ["DEST_QPN", "CUR_STATE"].contains(name)
             || setters.iter().any(|setter| setter.0 == *name)));
@@ -242,7 +242,8 @@ fn requests_need_their_state_transport_and_memory() {
 /// SRD has the steps and attributes of UD, and `rnr_retry` besides.
 #[test]
 fn srd_has_its_own_steps_and_requests() {
-    let (rows, mut cases) = (rows(), Vec::new());
+    let rows = rows();
+    let mut cases = Vec::new();
     let steps = [
         ("into_reset", "RESET"),
         ("into_init", "INIT"),

@@ -44,7 +44,9 @@ fn with_spare_address_space<T>(spare: u64, act: impl FnOnce() -> T) -> T {
 fn make_everything(depth: u32) -> Result<()> {
     let interface = Selector::default().interface("rxelink");
     let device = Device::open_with(&interface)?;
-    let (pd, channel, _events) = (device.alloc_pd()?, device.create_channel()?, device.events()?);
+    let pd = device.alloc_pd()?;
+    let channel = device.create_channel()?;
+    let _events = device.events()?;
     let _own = device.create_cq(1)?;
     let cq = device.create_cq_with(CqConfig::new(4 * depth).channel(&channel))?;
     let srq = pd.create_srq::<Rc>(SrqConfig::new(depth))?;
@@ -196,7 +198,8 @@ fn the_locked_memory_limit_is_named_with_its_remedy() {
     }
     let rig = Rig::new();
     let as_an_hca = interpose::on_device(|device| device.vendor_id = 0x02c9);
-    let (hca, _) = (Device::open_default().unwrap(), drop(as_an_hca));
+    let hca = Device::open_default().unwrap();
+    drop(as_an_hca);
     become_nobody();
     with_limit(libc::RLIMIT_MEMLOCK, 1 << 20, || {
         let _fits = rig.pd.alloc(1 << 19).unwrap();

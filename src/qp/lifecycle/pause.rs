@@ -22,9 +22,11 @@ impl Core {
     }
 
     pub(crate) fn wait_drained(&mut self, timeout: Duration) -> Result<()> {
-        let (deadline, mut pause) = (Deadline::after(timeout), Duration::from_micros(50));
+        let deadline = Deadline::after(timeout);
+        let mut pause = Duration::from_micros(50);
         loop {
-            let (draining, state) = (self.query()?.sq_draining != 0, self.lifecycle.state);
+            let draining = self.query()?.sq_draining != 0;
+            let state = self.lifecycle.state;
             if state != QpState::Sqd {
                 let message = format!("{self} left SQD for {state}; `refresh` gives it that type");
                 return Err(Error::new(ErrorKind::Unconfirmed, message));

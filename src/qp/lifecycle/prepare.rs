@@ -14,7 +14,8 @@ impl Core {
     /// Checks `settings`. Returns them in C's form, with our endpoint as it will be once the step
     /// has succeeded. Nothing is changed yet.
     pub(crate) fn prepare(&self, settings: &Settings) -> Result<(Change, Endpoint)> {
-        let (mut change, mut endpoint) = (Change::default(), self.addressing.endpoint());
+        let mut change = Change::default();
+        let mut endpoint = self.addressing.endpoint();
         let device = self.addressing.device();
         macro_rules! copy {
             ($($setting:ident => $bit:ident, $field:ident;)*) => {$(
@@ -43,7 +44,8 @@ impl Core {
             endpoint.pkey = pkey;
         }
         if let Some(access) = settings.access {
-            let (possible, transport) = (self.possible_access(), endpoint.transport);
+            let possible = self.possible_access();
+            let transport = endpoint.transport;
             if !possible.contains(access) {
                 let message =
                     format!("`access` is {access:?}, and {transport} here has only {possible:?}");
@@ -133,7 +135,9 @@ impl Core {
         ours: &Endpoint,
         change: &mut Change,
     ) -> Result<()> {
-        let (device, port, mut ours) = (self.addressing.device(), alternate.port, *ours);
+        let device = self.addressing.device();
+        let port = alternate.port;
+        let mut ours = *ours;
         check_peer(&ours, &alternate.peer)?;
         let view = PortView::new(device, port, device.gid_choice(port))?;
         if view.port.link_layer != LinkLayer::InfiniBand {

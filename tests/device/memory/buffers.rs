@@ -32,7 +32,8 @@ fn a_received_buffer_sized_for_a_read_fetches_all_of_it() {
 
     let refused = received.into_buffer().unwrap().sized_for(far.remote()).unwrap_err();
     assert_mentions(&refused, &["65 bytes", "capacity of 64"]);
-    let (buffer, value) = (refused.into_inner(), far.remote().slice(..50).unwrap());
+    let buffer = refused.into_inner();
+    let value = far.remote().slice(..50).unwrap();
     assert_eq!(&buffer[..], b"go");
     a.post_read(3, buffer.sized_for(value).unwrap(), value).unwrap();
     assert_eq!(bytes(&rig.next()), &pattern(65)[..50]);

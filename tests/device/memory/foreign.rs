@@ -22,7 +22,8 @@ fn expose_part(pd: &Pd, whole: &mut [u8], start: usize, len: usize) -> Region<Ex
 #[test]
 fn copies_stay_within_memory_of_any_address_and_length() {
     needs!(RemoteAccess);
-    let (pd, mut whole) = (Rig::new().pd, Allocation::new(48).unwrap());
+    let pd = Rig::new().pd;
+    let mut whole = Allocation::new(48).unwrap();
     for (start, len) in [0, 1, 7].into_iter().flat_map(|at| [1, 6, 8, 9, 27].map(|len| (at, len))) {
         whole.fill(0xee);
         let mut expected = whole.to_vec();
@@ -90,7 +91,8 @@ impl Drop for Mapping {
 #[test]
 fn a_read_only_mapping_of_a_file_is_sent_and_read() {
     needs!(Rc);
-    let (mut rig, files) = (Rig::new(), Scratch::new());
+    let mut rig = Rig::new();
+    let files = Scratch::new();
     let ((mut a, mut b), path) = (rig.pair(), files.file("weights", &pattern(10_001)));
     let config = MrConfig::default().access(Access::READ);
     let release = std::fs::read_to_string("/proc/sys/kernel/osrelease").unwrap();
@@ -129,7 +131,8 @@ struct Theirs {
 impl Theirs {
     fn new(pd: &Pd, mut memory: Vec<u8>, witness: &Arc<()>) -> Self {
         let access = c::IBV_ACCESS_LOCAL_WRITE | c::IBV_ACCESS_REMOTE_READ;
-        let (start, len) = (memory.as_mut_ptr().cast(), memory.len());
+        let start = memory.as_mut_ptr().cast();
+        let len = memory.len();
         // SAFETY: the domain is live, and the memory outlives the registration.
         let mr = unsafe { c::ibv_reg_mr(pd.as_raw().cast(), start, len, access as i32) };
         assert!(!mr.is_null());
@@ -153,7 +156,8 @@ impl Drop for Theirs {
 #[test]
 fn a_foreign_registration_works_with_the_safe_posts_and_stays_foreign() {
     needs!(Rc);
-    let (mut rig, witness) = (Rig::new(), Arc::new(()));
+    let mut rig = Rig::new();
+    let witness = Arc::new(());
     let (mut a, mut b) = rig.pair();
     let theirs = |memory| Theirs::new(&rig.pd, memory, &witness);
     let refused = theirs(pattern(101)).lend::<ReadOnly>(&Rig::new().pd).unwrap_err();
@@ -183,7 +187,8 @@ fn a_foreign_registration_works_with_the_safe_posts_and_stays_foreign() {
 
 #[test]
 fn null_pointers_are_refused() {
-    let (pd, config) = (Rig::new().pd, MrConfig::default());
+    let pd = Rig::new().pd;
+    let config = MrConfig::default();
     // SAFETY: both take a null pointer.
     unsafe {
         assert_mentions(

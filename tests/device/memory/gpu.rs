@@ -48,7 +48,8 @@ fn untouchable(domains: [&Pd; 2], owner: impl Send + Sync + 'static) -> [Region<
 #[test]
 fn the_cpu_never_touches_device_memory() {
     needs!(Rc, Atomics, Srq);
-    let (mut rig, mut other) = (Rig::new(), Rig::new());
+    let mut rig = Rig::new();
+    let mut other = Rig::new();
     let [gpu, twin] = untouchable([&rig.pd, &other.pd], ());
     let mut srq = rig.pd.create_srq::<Rc>(SrqConfig::new(4)).unwrap();
     let (mut a, mut b) = rig.pair();
@@ -82,7 +83,8 @@ fn the_cpu_never_touches_device_memory() {
 #[test]
 fn a_pointer_that_the_kernel_cannot_pin_is_explained_and_its_owner_returned() {
     needs!(KernelDevice);
-    let (pd, start) = (Rig::new().pd, anonymous(libc::PROT_NONE));
+    let pd = Rig::new().pd;
+    let start = anonymous(libc::PROT_NONE);
     // SAFETY: the memory is never freed or referred to.
     let registered = unsafe { pd.register_device_pointer(start, LEN, MrConfig::default(), "mine") };
     let (error, owner) = registered.unwrap_err().into_parts();
@@ -102,7 +104,8 @@ impl Drop for Owner {
 #[test]
 fn the_owner_comes_back_on_the_callers_thread_once_every_device_is_done() {
     needs!(Rc);
-    let (mut rig, other) = (Rig::new(), Rig::new());
+    let mut rig = Rig::new();
+    let other = Rig::new();
     let (dropped_on, dropped) = mpsc::channel();
     let [gpu, twin] = untouchable([&other.pd, &rig.pd], Owner(dropped_on));
     let (mut a, mut b) = rig.pair();
@@ -128,7 +131,8 @@ fn the_owner_comes_back_on_the_callers_thread_once_every_device_is_done() {
 #[test]
 fn a_dmabuf_serves_several_domains_and_is_given_back() {
     needs!(RemoteAccess);
-    let (pd, other) = (Rig::new().pd, Rig::new().pd);
+    let pd = Rig::new().pd;
+    let other = Rig::new().pd;
     let (backing, witness) = watched(16_384);
     let address = (backing.as_ptr() as u64).next_multiple_of(4096);
     let (seen, calls) = mpsc::channel();
@@ -155,7 +159,8 @@ fn a_dmabuf_serves_several_domains_and_is_given_back() {
 
 #[test]
 fn a_pool_gives_its_memory_back_after_its_last_buffer() {
-    let (pd, other) = (Rig::new().pd, Rig::new().pd);
+    let pd = Rig::new().pd;
+    let other = Rig::new().pd;
     let pool = Pool::new(Allocation::new(128).unwrap(), 64, &[&pd, &other]).unwrap();
     let mut buffer = pool.take().unwrap();
     buffer.set(b"kept").unwrap();

@@ -16,7 +16,8 @@ fn memory() -> Allocation {
 
 #[test]
 fn every_kind_of_memory_passes_its_options_on() {
-    let (pd, other) = (Rig::new().pd, Rig::new().pd);
+    let pd = Rig::new().pd;
+    let other = Rig::new().pd;
     let seen = Shared::new(RefCell::new(Vec::new()));
     let log = seen.clone();
     let _spy = interpose::on_iova(move |iova, access| {
@@ -77,8 +78,8 @@ fn options_that_cannot_work_are_refused_with_the_memory() {
 #[test]
 fn a_provider_that_takes_an_iova_for_a_pointer_gets_none_to_write_to() {
     let _hns = interpose::imitate(interpose::Driver::Hns);
-    let (pd, config) =
-        (Device::open_default().unwrap().alloc_pd().unwrap(), MrConfig::default().iova(0));
+    let pd = Device::open_default().unwrap().alloc_pd().unwrap();
+    let config = MrConfig::default().iova(0);
     let refused = pd.expose_with(memory(), config).unwrap_err();
     assert_eq!(refused.reason().kind(), ErrorKind::Unsupported);
     assert!(Pool::with_config(memory(), 64, &[&pd], config).is_err());

@@ -46,7 +46,8 @@ fn step<'r>(report: &'r Value, from: &str, to: &str) -> &'r Value {
 
 #[test]
 fn check_says_what_it_could_not_try_and_warns_of_open_windows() {
-    let (text, facts) = (output(&mut qpair("check"), 0), facts());
+    let text = output(&mut qpair("check"), 0);
+    let facts = facts();
     assert_mentions(&text, &["Verdict: honest"]);
     let lacking = [("RC", facts.rc), ("UC", facts.uc)].map(|(name, has)| (!has).then_some(name));
     let lacking: Vec<&str> = lacking.into_iter().flatten().collect();

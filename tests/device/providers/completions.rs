@@ -167,7 +167,9 @@ fn an_unknown_driver_gets_no_init_before_stale_completions_are_polled() {
 fn a_queue_pair_made_during_a_poll_is_known_before_its_completion_is_matched() {
     needs!(Rc);
     let mut rig = Rig::new();
-    let (pd, handle, region) = (rig.pd.clone(), rig.cq.handle(), rig.exposed(8));
+    let pd = rig.pd.clone();
+    let handle = rig.cq.handle();
+    let region = rig.exposed(8);
     let _race = during_next_poll(move || {
         let qp = pd.create_qp::<Rc>(&handle, QpConfig::default()).unwrap().into_init().unwrap();
         let itself = qp.endpoint();

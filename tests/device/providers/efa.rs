@@ -14,7 +14,8 @@ fn shallow() -> QpConfig {
 /// Fills both queues with messages to itself, and checks each result against its request.
 #[track_caller]
 fn assert_full_lap(rig: &mut Rig, qp: &mut Qp<Rts, Ud>) {
-    let (itself, depth) = (qp.address_handle(&qp.endpoint()).unwrap(), u64::from(DEPTH));
+    let itself = qp.address_handle(&qp.endpoint()).unwrap();
+    let depth = u64::from(DEPTH);
     (0..depth).for_each(|tag| qp.post_recv(tag, rig.pd.alloc(8).unwrap()).unwrap());
     for tag in depth..2 * depth {
         qp.post_send_to(tag, rig.buffer(&tag.to_be_bytes()), &itself).unwrap();
@@ -78,7 +79,8 @@ fn queue_pair_0_is_a_peer_only_on_efa() {
 #[test]
 fn a_reply_handle_is_made_or_refused_by_name() {
     let mut rig = Rig::new();
-    let (mut a, mut b) = (rig.datagram(shallow()), rig.datagram(shallow()));
+    let mut a = rig.datagram(shallow());
+    let mut b = rig.datagram(shallow());
     b.post_recv(1, rig.pd.alloc(8).unwrap()).unwrap();
     a.post_send_to(2, b"hello", &a.address_handle(&b.endpoint()).unwrap()).unwrap();
     let sender = rig.succeed::<2>()[0].sender().unwrap();
@@ -150,7 +152,8 @@ fn a_cq_without_notifications_is_made_and_never_armed() {
     let mut rig = Rig::new();
     let mut qp = rig.datagram(shallow());
     qp.post_recv(1, rig.pd.alloc(8).unwrap()).unwrap();
-    let (ours, start) = (qp.endpoint(), std::time::Instant::now());
+    let ours = qp.endpoint();
+    let start = std::time::Instant::now();
     let sender = std::thread::spawn(move || {
         let mut rig = Rig::new();
         let mut qp = rig.datagram(shallow());

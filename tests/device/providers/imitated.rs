@@ -27,7 +27,8 @@ fn a_request_that_irdma_stranded_comes_back_at_reset_or_drop() {
     needs!(Rxe);
     let _driver = imitate(Driver::Irdma);
     for by_reset in [true, false] {
-        let (mut rig, mut peer) = (Rig::new(), Rig::new());
+        let mut rig = Rig::new();
+        let mut peer = Rig::new();
         let (mut a, mut b) =
             connect::<Rc>(rig.init(QpConfig::default()), peer.init(QpConfig::default()));
         a.post_recv(1, rig.pd.alloc(1).unwrap()).unwrap();

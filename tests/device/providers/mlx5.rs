@@ -76,7 +76,8 @@ fn a_datagram_peer_of_rdma_cm_in_another_partition_is_refused() {
     needs!(Rxe);
     let rig = Rig::new();
     let mut listener = cm::Listener::<Ud>::bind((local_ip(), 0).into()).unwrap();
-    let (address, mut qp) = (listener.local_addr(), rig.datagram(QpConfig::default()));
+    let address = listener.local_addr();
+    let mut qp = rig.datagram(QpConfig::default());
     let lookup = || {
         let route = cm::Route::<Ud>::resolve(address, PATIENCE).unwrap().wait().unwrap();
         route.lookup(b"", PATIENCE).unwrap()

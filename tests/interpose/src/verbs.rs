@@ -227,7 +227,8 @@ pub unsafe extern "C" fn ibv_modify_qp(
     mask: u32,
 ) -> c_int {
     let real = |attr: &mut ibv_qp_attr, mask: u32| {
-        let (resets, subject) = (attr.qp_state == IBV_QPS_RESET, unsafe { *qp });
+        let resets = attr.qp_state == IBV_QPS_RESET;
+        let subject = unsafe { *qp };
         let code = real!(ibv_modify_qp(qp, &raw mut *attr, mask) -> c_int);
         if code == 0 && resets {
             clean_cqs(&subject);

@@ -20,7 +20,8 @@ fn anywhere() -> RemoteSlice {
 fn a_missing_operation_is_refused_by_name() {
     needs!(Srd);
     let [mut a, mut b] = ends();
-    let (has, to) = (a.qp.rdma_operations(), &a.to_peer);
+    let has = a.qp.rdma_operations();
+    let to = &a.to_peer;
     assert_eq!(has.contains(Access::READ), facts().srd_reads());
     assert_eq!(has.contains(Access::WRITE), facts().srd_writes());
     if !facts().srd_reads() {

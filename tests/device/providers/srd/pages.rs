@@ -21,12 +21,14 @@ fn every_page_has_landed_when_its_list_completes() {
     needs!(SrdRead);
     const PAGES: usize = 3000;
     let [mut a, b] = ends_with(QpConfig::default().send_depth(100));
-    let (data, pages) = (pattern(PAGES * PAGE), reversed(PAGES, PAGE));
+    let data = pattern(PAGES * PAGE);
+    let pages = reversed(PAGES, PAGE);
     let theirs = b.exposed(&reversed_bytes(&data, PAGE), Access::READ);
     let ours = a.exposed(&vec![0; data.len()], Access::NONE);
     let lists: Vec<&[Page]> = pages.chunks(30).collect();
 
-    let (mut posted, mut done) = (0, Vec::new());
+    let mut posted = 0;
+    let mut done = Vec::new();
     while done.len() < lists.len() {
         while let Some(pages) = lists.get(posted) {
             let list = PageList::read_from(ours.clone(), theirs.remote(), pages, &a.to_peer);
@@ -37,7 +39,8 @@ fn every_page_has_landed_when_its_list_completes() {
             }
         }
         let [result] = a.rig.succeed();
-        let (start, mut landed) = (result.tag() as usize * 30 * PAGE, [0; 30 * PAGE]);
+        let start = result.tag() as usize * 30 * PAGE;
+        let mut landed = [0; 30 * PAGE];
         ours.read(start, &mut landed).unwrap();
         assert!(landed == data[start..][..30 * PAGE], "{result:?} came before its pages");
         done.push(result.tag());
@@ -53,11 +56,13 @@ fn the_immediate_comes_after_every_page_while_another_thread_polls() {
     const LISTS: usize = 300;
     const PAGES: usize = 12;
     let [End { rig, mut qp, to_peer }, mut b] = ends_with(QpConfig::default().recv_depth(300));
-    let (data, mut cq) = (pattern(LISTS * PAGES * PAGE), rig.cq);
+    let data = pattern(LISTS * PAGES * PAGE);
+    let mut cq = rig.cq;
     let ours = rig.pd.expose(Allocation::new(data.len()).unwrap(), Access::NONE).unwrap();
     ours.write(0, &data).unwrap();
     let theirs = b.exposed(&vec![0; data.len()], Access::WRITE);
-    let (remote, pages) = (theirs.remote(), reversed(LISTS * PAGES, PAGE));
+    let remote = theirs.remote();
+    let pages = reversed(LISTS * PAGES, PAGE);
     (0..LISTS).for_each(|_| b.qp.post_recv(0, ()).unwrap());
 
     std::thread::scope(|threads| {
@@ -78,7 +83,8 @@ fn the_immediate_comes_after_every_page_while_another_thread_polls() {
         let mut told: Vec<usize> = Vec::new();
         for _ in 0..LISTS {
             let arrival = b.rig.next().result().unwrap();
-            let (list, mut landed) = (arrival.imm().unwrap() as usize, [0; PAGE]);
+            let list = arrival.imm().unwrap() as usize;
+            let mut landed = [0; PAGE];
             for page in &pages[list * PAGES..][..PAGES] {
                 theirs.read(page.remote_offset() as usize, &mut landed).unwrap();
                 assert!(landed == data[page.local_offset()..][..PAGE], "{page:?} is late");
@@ -100,7 +106,8 @@ fn lists_of_any_length_announce_themselves_once() {
         let data = pattern(32 * LEN);
         let ours = a.exposed(&data, Access::NONE);
         let theirs = b.exposed(&vec![0; data.len()], Access::WRITE);
-        let (remote, pages) = (theirs.remote(), reversed(count, LEN));
+        let remote = theirs.remote();
+        let pages = reversed(count, LEN);
         b.qp.post_recv(0, ()).unwrap();
         a.qp.post_pages(1, PageList::write_to_with_imm(ours, remote, &pages, &a.to_peer, 7))
             .unwrap();
@@ -158,7 +165,8 @@ fn a_list_that_fails_or_is_stopped_tells_the_peer_nothing() {
 fn a_list_that_the_provider_refuses_leaves_nothing_behind() {
     needs!(SrdWrite);
     let [mut a, b] = ends();
-    let (ours, theirs) = (a.exposed(&[0; 64], Access::NONE), b.exposed(&[0; 64], Access::WRITE));
+    let ours = a.exposed(&[0; 64], Access::NONE);
+    let theirs = b.exposed(&[0; 64], Access::WRITE);
     a.qp.fail().unwrap();
     let pages = reversed(4, 16);
     let list = PageList::write_to_with_imm(ours, theirs.remote(), &pages, &a.to_peer, 7);
@@ -171,8 +179,10 @@ fn a_list_that_the_provider_refuses_leaves_nothing_behind() {
 fn short_and_empty_lists_have_one_result_each() {
     needs!(SrdRead);
     let [mut a, b] = ends();
-    let (ours, theirs) = (a.exposed(&[0; 8], Access::NONE), b.exposed(b"abcdefgh", Access::READ));
-    let (empty, byte) = (Page::new(8, 8, 0), Page::new(1, 7, 1));
+    let ours = a.exposed(&[0; 8], Access::NONE);
+    let theirs = b.exposed(b"abcdefgh", Access::READ);
+    let empty = Page::new(8, 8, 0);
+    let byte = Page::new(1, 7, 1);
     for (tag, pages) in (0..).zip([&[][..], &[empty], &[byte], &[empty, byte, empty]]) {
         let list = PageList::read_from(ours.clone(), theirs.remote(), pages, &a.to_peer);
         a.qp.post_pages(tag, list).unwrap();
@@ -189,7 +199,8 @@ fn a_failed_list_counts_the_pages_before_its_first_failure() {
     let data = pattern(32 * PAGE);
     let theirs = b.exposed(&data, Access::READ);
     // It claims more than the peer has, so only the peer can refuse a page.
-    let (real, len) = (theirs.remote(), data.len() as u64);
+    let real = theirs.remote();
+    let len = data.len() as u64;
     let stretched = RemoteSlice::new(real.address(), 2 * len, real.key(), Access::READ).unwrap();
     for first_bad in [0, 1, 17, 31] {
         let ours = a.exposed(&vec![0; data.len()], Access::NONE);
@@ -215,7 +226,8 @@ fn a_list_that_cannot_work_is_refused_whole() {
     let ours = a.exposed(&[0; 64], Access::NONE);
     let remote = RemoteSlice::new(0x1000, 64, 0xbad, Access::READ | Access::WRITE).unwrap();
     let mut refusal = |list| *a.qp.post_pages(0, list).unwrap_err().reason();
-    let (fine, outside) = ([Page::new(0, 0, 1); 33], [Page::new(0, 0, 1), Page::new(0, 64, 1)]);
+    let fine = [Page::new(0, 0, 1); 33];
+    let outside = [Page::new(0, 0, 1), Page::new(0, 64, 1)];
     let read = |pages, from| PageList::read_from(ours.clone(), remote, pages, from);
     if facts().srd_reads() {
         assert!(matches!(refusal(read(&fine, &a.to_peer)), PostError::TooManyPages { .. }));

@@ -62,7 +62,8 @@ fn a_step_that_the_driver_ignores_gives_no_new_type() {
 fn an_endpoint_travels_as_text_and_fits_only_srd() {
     needs!(Srd);
     let rig = Rig::new();
-    let (srd, ud) = (ready(&rig, QpConfig::default()), rig.datagram(QpConfig::default()));
+    let srd = ready(&rig, QpConfig::default());
+    let ud = rig.datagram(QpConfig::default());
     let endpoint: Endpoint = srd.endpoint().to_string().parse().unwrap();
     assert_eq!((endpoint, endpoint.transport()), (srd.endpoint(), TransportKind::Srd));
     assert_eq!(endpoint.to_bytes()[5], 4);

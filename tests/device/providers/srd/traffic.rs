@@ -10,7 +10,8 @@ use crate::support::*;
 fn every_form_of_send_arrives() {
     needs!(Srd);
     let [mut a, mut b] = ends_with(QpConfig::default().max_send_sge(2));
-    let (longest, to) = (pattern(facts().port.max_msg_sz as usize), &a.to_peer);
+    let longest = pattern(facts().port.max_msg_sz as usize);
+    let to = &a.to_peer;
     (0..4).for_each(|tag| b.qp.post_recv(tag, b.rig.pd.alloc(1 << 16).unwrap()).unwrap());
     let list = SgList::new().with(a.rig.buffer(b"two ")).with(a.rig.buffer(b"pieces"));
     let mut batch = a.qp.send_batch();
@@ -84,7 +85,9 @@ fn results_out_of_order_each_bring_their_own_memory() {
     let [End { mut rig, mut qp, to_peer }, b] = ends_with(QpConfig::default().send_depth(24));
     let data = pattern(READS * 8);
     let source = b.exposed(&data, Access::READ);
-    let (pool, mut order, mut posted) = (rig.pd.alloc_pool(24, 8).unwrap(), Vec::new(), 0);
+    let pool = rig.pd.alloc_pool(24, 8).unwrap();
+    let mut order = Vec::new();
+    let mut posted = 0;
     while order.len() < READS {
         let mut batch = qp.send_batch();
         while let Some(buffer) = pool.take().filter(|_| posted < READS) {

@@ -46,7 +46,8 @@ fn query(attr: &mut ibv_qp_attr) {
 fn strand_late_requests() -> Guard {
     let failed = Rc::new(RefCell::new(HashSet::new()));
     let queue = || {
-        let (failed, mut stranded) = (failed.clone(), HashSet::new());
+        let failed = failed.clone();
+        let mut stranded = HashSet::new();
         move || {
             let qp = subject();
             if failed.borrow().contains(&qp.qp_num) && qp.state != IBV_QPS_ERR {
@@ -55,7 +56,8 @@ fn strand_late_requests() -> Guard {
             if stranded.contains(&qp.qp_num) { Posting::Lose } else { Posting::Take }
         }
     };
-    let (mut sends, mut receives) = (queue(), queue());
+    let mut sends = queue();
+    let mut receives = queue();
     on_post_send(move |_| sends()).and(on_post_recv(move |_| receives())).and(on_poll(
         move |completions| {
             let errors = completions.iter().filter(|wc| wc.status != IBV_WC_SUCCESS);

@@ -23,7 +23,8 @@ pub fn imitate() -> Guard {
 /// libqedr checks a step against its own table only after the kernel has taken it.
 fn follow_steps(states: States) -> Guard {
     on_modify(move |attr, mask, real| {
-        let (code, to) = (real(attr, mask), attr.qp_state);
+        let code = real(attr, mask);
+        let to = attr.qp_state;
         if code != 0 || mask & IBV_QP_STATE == 0 {
             return code;
         }
