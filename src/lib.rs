@@ -10,6 +10,7 @@
 #![deny(unsafe_code)]
 #![warn(missing_docs)]
 
+mod backend;
 mod cq;
 mod device;
 mod error;
@@ -67,8 +68,9 @@ pub mod completions {
     pub use crate::kinds::{CqId, RequestKind, Status};
 }
 
-/// Choosing a [`Device`], and its limits, ports and events.
+/// Choosing a [`Device`] and its back end, and its limits, ports and events.
 pub mod devices {
+    pub use crate::backend::Backend;
     pub use crate::device::{DeviceInfo, Event, Events, GidEntry, LinkLayer};
     pub use crate::device::{PortInfo, PortState, Selector};
 }

@@ -4,13 +4,14 @@
 use std::fmt;
 use std::sync::Arc;
 
+use crate::backend::{Backend, ProviderSrq, Serial, check_environment};
 use crate::device::{Object, Pd};
 use crate::error::{Error, ErrorKind, PostError, Refused, Result, check_limit};
 use crate::kinds::{SrqId, Transport, TransportKind, unique_id};
 use crate::memory::{Memory, RoutingHeaders};
-use crate::post::{Limits, RecvBatch, RecvQueue, Writable};
-use crate::queue::{MAX_DEPTH, Producer, SharedRing, no_room_for_slots};
-use crate::sys::{self, RecvProvider};
+use crate::post::{QueueOwner, RecvBatch, RecvQueue, Writable};
+use crate::queue::{MAX_DEPTH, SharedRing, no_room_for_slots};
+use crate::sys;
 
 /// How to make an [`Srq`].
 #[doc(alias = "ibv_srq_init_attr")]
@@ -66,7 +67,7 @@ pub struct Srq {
 
 /// What an SRQ's queue pairs and their pollers have of it.
 pub(crate) struct SharedSrq {
-    pub handle: Arc<sys::Srq>,
+    pub handle: ProviderSrq,
     pub id: SrqId,
     pub transport: TransportKind,
     pub depth: u32,
@@ -90,21 +91,33 @@ impl Pd {
     #[doc(alias = "ibv_create_srq")]
     pub fn create_srq<T: Transport>(&self, config: SrqConfig) -> Result<Srq> {
         self.device.require_usable()?;
-        let (info, name) = (self.device.info(), self.device.name());
+        let info = self.device.info();
+        let name = self.device.name();
         if info.max_srq_wr == 0 {
             return Err(Error::new(ErrorKind::Unsupported, format!("{name} has no SRQs")));
         }
-        let (SrqConfig { depth, max_sge }, header) = (config, T::KIND.header_sges());
+        let SrqConfig { depth, max_sge } = config;
+        let header = T::KIND.header_sges();
         check_limit("the SRQ's depth", depth, 1, "max_srq_wr", info.max_srq_wr.min(MAX_DEPTH))?;
         check_limit("max_sge", max_sge, 1, "max_srq_sge", info.max_srq_sge.saturating_sub(header))?;
 
-        let (producer, ring) = Producer::shared(depth).ok_or_else(|| no_room_for_slots(depth))?;
+        let backend = self.device.backend()?;
+        if backend == Backend::Mlx5 {
+            check_environment()?;
+        }
+
+        let no_room = || no_room_for_slots(depth);
+        let serial = Serial::new().ok_or_else(no_room)?;
+        let serial_number = serial.get();
+        let (producer, ring) = SharedRing::new(depth, serial).ok_or_else(no_room)?;
         let headers =
             (header > 0).then(|| RoutingHeaders::new(self, producer.slot_count())).transpose()?;
         let id = SrqId(unique_id() as usize);
         let attr = sys::ibv_srq_attr { max_wr: depth, max_sge: max_sge + header, srq_limit: 0 };
-        let release = Arc::new(ReleaseAfterDestroy(ring.clone()));
-        let handle = sys::Srq::create(&self.handle, attr, id.0, release).map_err(|errno| {
+        let kept = Arc::new((ReleaseAfterDestroy(ring.clone()), headers.clone()));
+        let provider = self.device.provider();
+        let created = provider.create_srq(backend, &self.handle, attr, id.0, kept, serial_number);
+        let (handle, writer) = created.map_err(|errno| {
             let object = Object::Srq(Object::queue_bytes(depth, attr.max_sge, 0));
             self.device.cannot_create(
                 object,
@@ -113,11 +126,13 @@ impl Pd {
             )
         })?;
 
-        let limits = Limits { pd: self.id(), ..Limits::default() };
-        let mut queue = RecvQueue::closed(attr.max_sge, limits, PostError::QueueFull);
-        queue.open(producer, headers.clone());
-        let (handle, transport) = (Arc::new(handle), T::KIND);
-        let shared = SharedSrq { handle, id, transport, depth, ring, headers };
+        let owner = QueueOwner { pd: self.id(), qp_id: 0 };
+        let mut queue = RecvQueue::closed(owner, max_sge, PostError::QueueFull);
+        // SAFETY: the writer and the ring were made for this SRQ, and its queue pairs get their
+        // matchers from `handle`. An `Srq` keeps that alive, and that the headers. Setting its limit
+        // takes `&mut self`, as a post does.
+        unsafe { queue.open(producer, writer, headers.clone()) };
+        let shared = SharedSrq { handle, id, transport: T::KIND, depth, ring, headers };
         Ok(Srq { queue: Box::new(queue), shared: Arc::new(shared) })
     }
 }
@@ -128,19 +143,19 @@ impl Srq {
     /// # Errors
     /// As [`Qp::post_recv`](crate::Qp::post_recv).
     #[doc(alias = "ibv_post_srq_recv")]
-    #[inline]
+    #[inline(always)]
     pub fn post_recv<M: Writable>(
         &mut self,
         tag: u64,
         memory: M,
     ) -> Result<(), Refused<M::Returned>> {
-        self.recv_batch().post(tag, memory)
+        self.queue.post_recv(tag, memory)
     }
 
     /// Starts a batch of receives.
     #[inline]
     pub fn recv_batch(&mut self) -> RecvBatch<'_> {
-        RecvBatch::new(&mut self.queue, RecvProvider::Srq(&self.shared.handle))
+        RecvBatch::new(&mut self.queue)
     }
 
     /// Asks for a [`SrqLowWater`](crate::Event::SrqLowWater) event when fewer than `receives` are
@@ -153,7 +168,7 @@ impl Srq {
                 "a low-water mark of {receives} is over the depth of {depth}"
             )));
         }
-        let handle = &self.shared.handle;
+        let handle = self.shared.handle.handle();
         handle
             .usable()
             .and_then(|_| handle.set_limit(receives))
@@ -168,7 +183,7 @@ impl Srq {
     /// it. A dropped queue pair does so until its CQ has been polled for its last receives.
     #[doc(alias = "ibv_destroy_srq")]
     pub fn close(self) -> Result<Vec<(u64, Memory)>, Refused<Self, Error>> {
-        if let Err(errno) = self.shared.handle.usable() {
+        if let Err(errno) = self.shared.handle.handle().usable() {
             return Err(Refused::new(Error::os("close the SRQ", errno), self));
         }
         let Self { mut queue, shared } = self;
@@ -181,12 +196,8 @@ impl Srq {
             Ok(shared) => shared,
             Err(shared) => return Err(Refused::new(busy(), Self { queue, shared })),
         };
-        let destroy = |handle: sys::Srq| {
-            handle.destroy().map_err(|(e, handle)| (Error::os("destroy the SRQ", e), handle.into()))
-        };
-        let destroyed =
-            Arc::try_unwrap(shared.handle).map_err(|handle| (busy(), handle)).and_then(destroy);
-        if let Err((error, handle)) = destroyed {
+        if let Err((errno, handle)) = shared.handle.destroy() {
+            let error = errno.map_or_else(busy, |errno| Error::os("destroy the SRQ", errno));
             shared.handle = handle;
             return Err(Refused::new(error, Self { queue, shared: Arc::new(shared) }));
         }
@@ -212,7 +223,7 @@ impl Srq {
     /// The C handle, for calls that this library does not offer. The library still owns it, so do
     /// not post to it or destroy it.
     pub fn as_raw(&self) -> *mut sys::ibv_srq {
-        self.shared.handle.as_ptr()
+        self.shared.handle.handle().as_ptr()
     }
 }
 

@@ -53,7 +53,8 @@ impl Shares {
 
     fn reserve(&mut self, entries: u64, capacity: u32, what: &str) -> Result<()> {
         if !self.has_room(entries, capacity) {
-            let (taken, unpolled) = (self.taken(), self.leftover_bound);
+            let taken = self.taken();
+            let unpolled = self.leftover_bound;
             let message = format!(
                 "the CQ is too small: {what} needs {entries} entries, and {taken} of its {capacity} \
                  are taken. Make it as large as the depths of all its queues together, lower those, \
@@ -108,6 +109,20 @@ impl Capacity {
         let entries = if self.budget.is_some() { 0 } else { entries };
         lock(&self.shares).reserve(entries, self.entries(), what)?;
         Ok(Reservation { capacity: self.clone(), entries, covered: Vec::new() })
+    }
+
+    /// Keeps up to `entries` from others, for completions that may be in the CQ unseen.
+    pub fn withhold(self: &Arc<Self>, entries: u64) -> Withheld {
+        let mut shares = lock(&self.shares);
+        let entries = match &self.budget {
+            None => entries,
+            Some(budget) => {
+                let spare = entries.min(budget.left().into());
+                if budget.shrink(spare as u32) { spare } else { 0 }
+            }
+        };
+        shares.reserved += entries;
+        Withheld { capacity: self.clone(), entries }
     }
 
     /// All queue pairs of one SRQ share its depth.
@@ -169,6 +184,18 @@ impl Drop for Reservation {
     }
 }
 
+pub(super) struct Withheld {
+    capacity: Arc<Capacity>,
+    entries: u64,
+}
+
+impl Drop for Withheld {
+    fn drop(&mut self) {
+        lock(&self.capacity.shares).reserved -= self.entries;
+        self.capacity.budget.iter().for_each(|budget| budget.grow(self.entries as u32));
+    }
+}
+
 /// One queue pair's part in the entries that are set aside for its SRQ.
 pub(crate) struct SrqShare {
     capacity: Arc<Capacity>,
@@ -196,7 +223,8 @@ mod tests {
 
     #[test]
     fn a_dropped_reservation_keeps_only_what_is_unpolled() {
-        let (capacity, unpolled) = (Capacity::new(10, false), InFlight::fixed(3));
+        let capacity = Capacity::new(10, false);
+        let unpolled = InFlight::fixed(3);
         let mut first = capacity.reserve(10, "it").unwrap();
         first.cover(unpolled.clone());
         assert!(capacity.reserve(1, "it").is_err());
@@ -210,7 +238,8 @@ mod tests {
 
     #[test]
     fn new_queues_need_room_beside_what_a_reset_left() {
-        let (capacity, unpolled) = (Capacity::new(10, false), InFlight::fixed(3));
+        let capacity = Capacity::new(10, false);
+        let unpolled = InFlight::fixed(3);
         let mut reservation = capacity.reserve(8, "it").unwrap();
         reservation.cover(unpolled.clone());
         assert_eq!(reservation.renew().unwrap_err().kind(), ErrorKind::CqTooSmall);

@@ -5,10 +5,10 @@ use std::mem::{self, ManuallyDrop};
 
 use super::failures::Outcome;
 use super::sender::Sender;
+use crate::backend::Arrival;
 use crate::error::{CompletionError, Error, FailedPath};
 use crate::kinds::RequestKind;
-use crate::memory::{Buffer, Exposed, GRH_LEN, Memory, Region, RoutingHeader, Window};
-use crate::sys::{self, ibv_wc};
+use crate::memory::{Buffer, Exposed, Memory, Region, RoutingHeader, Window};
 
 /// The result of one request, with its tag and the memory that it held.
 ///
@@ -33,17 +33,19 @@ pub struct Completion {
     pub(super) tag: u64,
     pub(super) kind: RequestKind,
     pub(super) outcome: Outcome,
-    pub(super) report: Report,
+    pub(super) qp_num: u32,
+    /// Its length is without the routing header.
+    pub(super) arrival: Arrival,
     /// A datagram's. Few callers ask for it, so it is parsed only when they do.
-    pub(super) header: RoutingHeader,
+    pub(super) header: Option<RoutingHeader>,
 }
 
 /// What a result owns. It is moved out before it is dropped: a drop in place would take the address
 /// of the whole `Completion`, and so keep all of that out of registers.
-pub(super) struct Owned(ManuallyDrop<Parts>);
+pub(super) struct Owned(ManuallyDrop<Belongings>);
 
 #[derive(Default)]
-struct Parts {
+struct Belongings {
     memory: Memory,
     path: Option<Box<FailedPath>>,
 }
@@ -51,12 +53,7 @@ struct Parts {
 impl Owned {
     #[inline]
     pub fn new(memory: Memory) -> Self {
-        Self(ManuallyDrop::new(Parts { memory, path: None }))
-    }
-
-    #[inline]
-    pub fn memory_mut(&mut self) -> &mut Memory {
-        &mut self.0.memory
+        Self(ManuallyDrop::new(Belongings { memory, path: None }))
     }
 
     #[inline]
@@ -71,68 +68,27 @@ impl Drop for Owned {
     #[inline(always)]
     fn drop(&mut self) {
         #[inline(never)]
-        fn release(_: Parts) {}
+        fn release(_: Belongings) {}
         release(mem::take(&mut *self.0));
     }
 }
 
-/// What the device said, not yet interpreted.
-#[derive(Clone, Copy)]
-pub(super) struct Report {
-    pub qp_num: u32,
-    pub opcode: u32,
-    pub flags: u32,
-    pub extra: u32,
-    /// With a datagram's routing header.
-    wire_len: u32,
-    pub is_datagram: bool,
-    pub source_qp: u32,
-    pub source_lid: u16,
-    pub service_level: u8,
-}
-
-impl Report {
-    #[inline]
-    pub fn of(wc: &ibv_wc, is_datagram: bool) -> Self {
-        Self {
-            qp_num: wc.qp_num,
-            opcode: wc.opcode,
-            flags: wc.wc_flags,
-            extra: wc.extra(),
-            wire_len: wc.byte_len,
-            is_datagram,
-            source_qp: wc.src_qp,
-            source_lid: wc.slid,
-            service_level: wc.sl,
-        }
-    }
-
-    #[inline]
-    pub fn byte_len(&self) -> u32 {
-        self.wire_len.saturating_sub(if self.is_datagram { GRH_LEN as u32 } else { 0 })
-    }
-}
-
 impl Completion {
-    /// For a request that is no datagram, and whose path need not be named.
+    /// For a request that has received nothing, and whose path need not be named.
     pub(super) fn new(
         tag: u64,
         kind: RequestKind,
         memory: Memory,
-        wc: &ibv_wc,
+        qp_num: u32,
         outcome: Outcome,
     ) -> Self {
-        let (owned, report) = (Owned::new(memory), Report::of(wc, false));
-        Self { owned, tag, kind, outcome, report, header: RoutingHeader::default() }
+        let owned = Owned::new(memory);
+        Self { owned, tag, kind, outcome, qp_num, arrival: Arrival::default(), header: None }
     }
 
+    #[inline]
     pub(super) fn set_path(&mut self, path: Option<Box<FailedPath>>) {
         self.owned.0.path = path;
-    }
-
-    pub(super) fn of_raw(wc: &ibv_wc) -> Self {
-        let outcome = Outcome { status: wc.status, vendor_error: wc.vendor_err, pages_done: 0 };
-        Self::new(wc.wr_id, RequestKind::Raw, Memory::None, wc, outcome)
     }
 
     /// The tag that the request was posted with.
@@ -151,35 +107,34 @@ impl Completion {
     /// The [number](crate::Qp::qp_num) of its queue pair.
     #[inline]
     pub fn qp_num(&self) -> u32 {
-        self.report.qp_num
+        self.qp_num
     }
 
     /// Whether the request succeeded, and what a receive brought.
     #[inline]
     pub fn result(&self) -> Result<Success, CompletionError> {
-        let Report { qp_num, opcode, flags, extra, is_datagram, .. } = self.report;
         if !self.outcome.is_success() {
-            let Outcome { status: code, vendor_error, pages_done } = self.outcome;
-            let (tag, kind, path) = (self.tag, self.kind, self.owned.0.path.as_deref().copied());
             return Err(CompletionError {
-                tag,
-                qp_num,
-                kind,
-                code,
-                vendor_error,
-                path,
-                pages_done,
+                tag: self.tag,
+                qp_num: self.qp_num,
+                kind: self.kind,
+                code: self.outcome.status,
+                vendor_error: self.outcome.vendor_error,
+                path: self.owned.0.path.as_deref().copied(),
+                pages_done: self.outcome.pages_done,
                 is_source: Default::default(),
             });
         }
-        // For the send queue these fields are undefined, or a later request's.
+        let Arrival { len, extra, has_imm, has_invalidated, is_write, .. } = self.arrival;
+        // For the send queue these are undefined, or a later request's.
         Ok(match self.kind() {
             RequestKind::Recv | RequestKind::Raw => Success {
-                byte_len: self.report.byte_len(),
-                // rxe has another use for a datagram's checksum bit.
-                flags: if is_datagram { flags & !sys::IBV_WC_IP_CSUM_OK } else { flags },
+                byte_len: len,
                 extra,
-                written: opcode == sys::IBV_WC_RECV_RDMA_WITH_IMM,
+                has_imm,
+                // A datagram cannot invalidate, so there the flag has another meaning.
+                has_invalidated: has_invalidated && self.header.is_none(),
+                written: is_write,
             },
             _ => Success::default(),
         })
@@ -187,7 +142,7 @@ impl Completion {
 
     /// Who sent the datagram, for a UD receive that succeeded.
     pub fn sender(&self) -> Option<Sender> {
-        self.report.is_datagram.then(|| Sender::new(&self.report, &self.header))
+        self.header.as_ref().map(|header| Sender::new(&self.arrival, header))
     }
 
     /// The request's buffer, if it held one. After a receive its length is what arrived in it.
@@ -239,8 +194,9 @@ impl fmt::Debug for Completion {
 #[derive(Clone, Copy, Default)]
 pub struct Success {
     byte_len: u32,
-    flags: u32,
     extra: u32,
+    has_imm: bool,
+    has_invalidated: bool,
     written: bool,
 }
 
@@ -255,9 +211,7 @@ impl Success {
     #[doc(alias = "imm_data")]
     #[inline]
     pub fn imm(&self) -> Option<u32> {
-        // For an invalidation, libmlx4 leaves the flags of an earlier completion set.
-        let flags = self.flags & (sys::IBV_WC_WITH_IMM | sys::IBV_WC_WITH_INV);
-        (flags == sys::IBV_WC_WITH_IMM).then(|| u32::from_be(self.extra))
+        self.has_imm.then_some(self.extra)
     }
 
     /// Whether the message was a [write with immediate data](crate::Request::write_with_imm),
@@ -272,11 +226,7 @@ impl Success {
     #[doc(alias = "invalidated_rkey")]
     #[inline]
     pub fn invalidated_key(&self) -> Option<u32> {
-        // rxe passes on the kernel's bit for this, which here means a checked IP checksum. Devices
-        // set that one on datagrams only, where `result` has cleared it.
-        let from_rxe =
-            self.flags & (sys::IBV_WC_IP_CSUM_OK | sys::IBV_WC_WITH_IMM) == sys::IBV_WC_IP_CSUM_OK;
-        (from_rxe || self.flags & sys::IBV_WC_WITH_INV != 0).then_some(self.extra)
+        self.has_invalidated.then_some(self.extra)
     }
 }
 

@@ -2,10 +2,10 @@
 
 use std::sync::Arc;
 
+use crate::backend::Order;
 use crate::error::FailedPath;
-use crate::kinds::{DISCARDED, FLUSH_REQUESTED, Status};
+use crate::kinds::{DISCARDED, FLUSH_REQUESTED, FLUSHED, SUCCEEDED, Status};
 use crate::queue::QpSignals;
-use crate::sys::{self, ibv_wc};
 
 /// How a request ended.
 #[derive(Clone, Copy, Default)]
@@ -21,7 +21,7 @@ impl Outcome {
 
     #[inline]
     pub fn is_success(self) -> bool {
-        self.status == sys::IBV_WC_SUCCESS
+        self.status == SUCCEEDED
     }
 
     pub fn is_flush(self) -> bool {
@@ -31,7 +31,7 @@ impl Outcome {
 
 pub(super) struct Failures {
     signals: Arc<QpSignals>,
-    /// False on SRD, where a failed request is not the cause of later flushes.
+    /// False where requests complete in any order. There a failed request is not the cause of later flushes.
     errors_are_fatal: bool,
     /// One more than the length of the longest request that has succeeded, or 0.
     delivered_below: u64,
@@ -40,7 +40,8 @@ pub(super) struct Failures {
 }
 
 impl Failures {
-    pub fn new(signals: Arc<QpSignals>, errors_are_fatal: bool) -> Self {
+    pub fn new(signals: Arc<QpSignals>, order: Order) -> Self {
+        let errors_are_fatal = order == Order::AsPosted;
         Self { signals, errors_are_fatal, delivered_below: 0, lists: Vec::new() }
     }
 
@@ -52,8 +53,8 @@ impl Failures {
     }
 
     /// Notes that the page at `index` of the request `id` has failed, which does not end that.
-    pub fn note_page(&mut self, wc: &ibv_wc, id: u64, index: u16) {
-        let outcome = self.outcome(wc, id, index);
+    pub fn note_page(&mut self, failure: (u32, u32), id: u64, index: u16) {
+        let outcome = self.outcome(failure, id, index);
         self.lists.push((id, outcome));
     }
 
@@ -62,6 +63,7 @@ impl Failures {
     }
 
     /// What `note_page` has gathered of the request `id`.
+    #[inline]
     pub fn take_noted(&mut self, id: u64) -> Option<Outcome> {
         let position = self.lists.iter().position(|(list, _)| *list == id)?;
         Some(self.lists.swap_remove(position).1)
@@ -69,13 +71,13 @@ impl Failures {
 
     /// The outcome of the request `id`, whose work request at `index` has failed. It also tells the
     /// queue pair of the failure.
-    #[cold]
-    pub fn outcome(&mut self, wc: &ibv_wc, id: u64, index: u16) -> Outcome {
-        let is_flush = wc.status == sys::IBV_WC_WR_FLUSH_ERR;
+    #[inline]
+    pub fn outcome(&mut self, (status, vendor_error): (u32, u32), id: u64, index: u16) -> Outcome {
+        let is_flush = status == FLUSHED;
         self.signals.note_stop(!is_flush && self.errors_are_fatal);
         let is_requested = is_flush && self.signals.is_flush_requested();
-        let status = if is_requested { FLUSH_REQUESTED } else { wc.status };
-        let new = Outcome { status, vendor_error: wc.vendor_err, pages_done: index };
+        let status = if is_requested { FLUSH_REQUESTED } else { status };
+        let new = Outcome { status, vendor_error, pages_done: index };
         let Some(known) = self.take_noted(id) else { return new };
         // Where pages complete in any order, a flush can come before its cause.
         let cause = if known.is_flush() && !is_flush { new } else { known };

@@ -1,22 +1,27 @@
 //! Completion queues.
 //!
 //! A [`Cq`] is the right to poll, and owns the `poller`. What queue pairs on other threads need is
-//! in `Shared`: the `capacity` that they reserve, the `registry` where they announce their queues,
-//! and the `notifier` that wakes the poller.
+//! in `Shared`: the `capacity` that they reserve, the `mailbox` where they announce their queues,
+//! and the `notifier` that wakes the poller. A queue pair deals with those through its `membership`.
+//!
+//! The poller fetches completions from the back end's source. The `router` takes each to the
+//! `reader` of its queue, which makes the result. In between, `teardown` gets its turn.
 
 mod capacity;
 mod channel;
 mod completion;
-mod deferred;
 mod failures;
+mod mailbox;
+mod membership;
 mod notifier;
 mod poller;
+mod queue_table;
+mod raw;
 mod reader;
-mod readers;
-mod registration;
-mod registry;
+mod router;
 mod sender;
 mod sleep;
+mod teardown;
 
 use std::fmt;
 use std::sync::{Arc, Mutex};
@@ -25,19 +30,21 @@ use std::time::Duration;
 pub(crate) use capacity::{Reservation, SrqShare};
 pub use channel::CompletionChannel;
 pub use completion::{Completion, Success};
-pub(crate) use reader::PolledQueue;
-pub(crate) use registration::CqRegistration;
+pub(crate) use membership::CqMembership;
+pub(crate) use reader::Reader;
 pub use sender::Sender;
+pub(crate) use teardown::{AwaitsDrain, StoppedQp};
 
 use self::capacity::Capacity;
+use self::mailbox::Mailbox;
 use self::notifier::{Channel, Notifier};
 use self::poller::Poller;
-use self::registry::Registry;
+use crate::backend::{Backend, ProviderCq, Source};
 use crate::device::{Device, Object, QpNumbers};
 use crate::error::{Error, ErrorKind, Result, check_limit};
 use crate::kinds::{CqId, unique_id};
 use crate::sys::process::Process;
-use crate::sys::{self, Errno, ibv_wc};
+use crate::sys::{self, Errno};
 use crate::wait::lock;
 
 /// How to make a [`Cq`].
@@ -110,6 +117,11 @@ impl CqConfig {
 /// If it is dropped first, its queue pairs keep their buffers until they are dropped too.
 /// Dropping those then does what its poller would have done, and drops their results.
 ///
+/// **Dropping it can sleep.** It first finishes off the queue pairs that were dropped before it and
+/// are still flushing: those on an SRQ, and on EFA and qedr those with requests in flight. That
+/// takes moments, unless the device never ends the flush. Then it takes 2 seconds, or 20 ms on EFA.
+/// Dropping such a queue pair after its CQ can sleep as long.
+///
 /// ```
 /// # let device = qpair::Device::open_default()?;
 /// let mut cq = device.create_cq(256)?;
@@ -121,8 +133,6 @@ impl CqConfig {
 #[doc(alias = "ibv_cq")]
 pub struct Cq {
     poller: Poller,
-    /// What `poll_raw` last lent out.
-    raw: Vec<ibv_wc>,
     spin: Duration,
     #[cfg(feature = "tokio")]
     reactor: crate::wait::reactor::Registration,
@@ -134,10 +144,10 @@ pub struct Cq {
 pub struct CqHandle(Arc<Shared>);
 
 struct Shared {
-    handle: Arc<sys::Cq>,
+    handle: ProviderCq,
     id: CqId,
     capacity: Arc<Capacity>,
-    registry: Registry,
+    mailbox: Mailbox,
     qp_numbers: Arc<QpNumbers>,
     notifier: Notifier,
     /// The poller of a dropped `Cq`, which the queue pairs that outlive it take turns to run.
@@ -174,8 +184,9 @@ impl Device {
             }
             None => Channel::new(self)?,
         };
+        let backend = self.backend()?;
         let create = |channel: Option<&Arc<sys::CompChannel>>| {
-            sys::Cq::create(self.context(), channel, capacity as i32, vector as i32, id.0)
+            self.provider().create_cq(backend, channel, capacity as i32, vector as i32, id.0)
         };
         let (handle, channel) = match create(Some(&channel.handle)) {
             // Some EFA devices raise no events. Sleepers then look at intervals.
@@ -194,23 +205,22 @@ impl Device {
 impl Cq {
     fn new(
         device: &Device,
-        handle: sys::Cq,
+        (handle, source): (ProviderCq, Source),
         id: CqId,
         capacity: Arc<Capacity>,
         notifier: Notifier,
         is_adopted: bool,
     ) -> Self {
         Self {
-            poller: Poller::default(),
-            raw: Vec::new(),
+            poller: Poller::new(source, device.teardown_habits()),
             spin: Duration::ZERO,
             #[cfg(feature = "tokio")]
             reactor: Default::default(),
             handle: CqHandle(Arc::new(Shared {
-                handle: Arc::new(handle),
+                handle,
                 id,
                 capacity,
-                registry: Registry::default(),
+                mailbox: Mailbox::default(),
                 qp_numbers: device.qp_numbers_for_cq(),
                 notifier,
                 abandoned: Mutex::new(None),
@@ -231,14 +241,15 @@ impl Cq {
         let notifier =
             Notifier::new(id, None, None).map_err(|errno| Error::os("take over the CQ", errno))?;
         let (handle, capacity) = take_over(id)?;
+        let handle = device.provider().verbs_cq(handle);
         Ok(Self::new(device, handle, id, Capacity::new(capacity, false), notifier, true))
     }
 
     /// The next result, if there is one. It allocates nothing and takes no lock, except for a
     /// queue's first result and after a queue pair was reset or dropped.
     ///
-    /// Each queue gives its results in posting order. Those of a reset or dropped queue pair come
-    /// too, as [`Discarded`](crate::Status::Discarded).
+    /// Each queue gives its results in posting order, except an SRQ and the queues of SRD. Those of
+    /// a reset or dropped queue pair come too, as [`Discarded`](crate::Status::Discarded).
     ///
     /// # Errors
     /// If the provider's poll fails. A request that failed is a [`Completion`] like any other.
@@ -248,19 +259,14 @@ impl Cq {
         self.poller.poll(&self.handle.0)
     }
 
-    /// Completions of [raw](crate::Raw) queue pairs, exactly as the provider wrote them. It is
-    /// empty only if the CQ has none.
-    ///
-    /// Results of other queue pairs on this CQ are kept for [`poll`](Self::poll), which also
-    /// delivers raw completions, in the library's form.
-    #[inline]
-    pub fn poll_raw(&mut self) -> Result<&[ibv_wc]> {
-        self.poller.poll_raw(&self.handle.0, &mut self.raw)
-    }
-
     /// A handle for making queue pairs on this CQ from other threads.
     pub fn handle(&self) -> CqHandle {
         self.handle.clone()
+    }
+
+    /// Its back end, which is also that of its queue pairs.
+    pub fn backend(&self) -> Backend {
+        self.handle.0.handle.backend()
     }
 
     /// Its name in events and on its channel.
@@ -279,7 +285,8 @@ impl Cq {
     /// # Errors
     /// [`LimitExceeded`](crate::ErrorKind::LimitExceeded) above the device's `max_cqe`, or
     /// [`Unsupported`](crate::ErrorKind::Unsupported) on any provider but mlx4, mlx5, mthca, rxe,
-    /// hfi1 and ipath: the others cannot resize a CQ, or not safely. The CQ is then as it was.
+    /// hfi1 and ipath: the others cannot resize a CQ, or not safely. Nor can the back end
+    /// [`Mlx5`](Backend::Mlx5). The CQ is then as it was.
     #[doc(alias = "ibv_resize_cq")]
     pub fn grow(&mut self, capacity: u32) -> Result<()> {
         let Some(more @ 1..) = capacity.checked_sub(self.capacity()) else { return Ok(()) };
@@ -287,6 +294,15 @@ impl Cq {
         check_limit("the CQ's capacity", capacity, 1, "max_cqe", device.info().max_cqe)?;
         let what = format!("grow a CQ of {} to {capacity} on {}", self.capacity(), device.name());
         device.require_usable()?;
+        if handle.backend() != Backend::Verbs {
+            let backend = handle.backend();
+            let message = format!(
+                "cannot {what}: the back end {backend} cannot resize a CQ. Make a larger one"
+            );
+            return Err(
+                Error::new(ErrorKind::Unsupported, message).with_errno(Errno(libc::EOPNOTSUPP))
+            );
+        }
         device.check_resize(capacity, &what)?;
         handle.resize(capacity as i32).map_err(|errno| {
             if errno.0 != libc::EOPNOTSUPP {
@@ -307,23 +323,26 @@ impl Cq {
     /// The C handle, for what this library lacks. It stays ours: do not poll or destroy it, and
     /// make no queue pair on it but through this library.
     pub fn as_raw(&self) -> *mut sys::ibv_cq {
-        self.handle.0.handle.as_ptr()
+        self.handle.0.handle.as_raw()
     }
 }
 
 impl Drop for Cq {
     fn drop(&mut self) {
-        let (mut poller, shared) = (std::mem::take(&mut self.poller), &self.handle.0);
+        let shared = &self.handle.0;
+        let stand_in = Poller::new(Source::default(), self.poller.habits());
+        let mut poller = std::mem::replace(&mut self.poller, stand_in);
         if shared.process.is_ancestor() {
             return std::mem::forget((poller, shared.clone()));
         }
+        poller.abandon(shared);
         // Nobody else would free the slots of an SRQ that its completions name.
         if Arc::strong_count(shared) > 1 {
-            poller.drain_once(shared);
+            let _ = poller.absorb(shared, |_| false);
         }
-        poller.finish_cleanups(shared);
+        poller.finish_teardowns(shared);
         *lock(&shared.abandoned) = Some(poller);
-        shared.clean_up_if_abandoned();
+        shared.finish_if_abandoned();
     }
 }
 
@@ -333,12 +352,12 @@ impl Shared {
         self.process.check().map_err(|errno| Error::os("poll the CQ", errno))
     }
 
-    /// Does the deferred work of a CQ that has no poller any more, unless another call is at it.
-    fn clean_up_if_abandoned(&self) {
-        while self.registry.has_cleanups() {
-            // Taken out, since a cleanup may come back here.
+    /// Ends the teardowns of a CQ that has no poller any more, unless another call is at it.
+    fn finish_if_abandoned(&self) {
+        while self.mailbox.has_remains() {
+            // Taken out, since a teardown may come back here.
             let Some(mut poller) = lock(&self.abandoned).take() else { return };
-            poller.finish_cleanups(self);
+            poller.finish_teardowns(self);
             *lock(&self.abandoned) = Some(poller);
         }
     }
@@ -357,7 +376,7 @@ impl CqHandle {
         &self.0.qp_numbers
     }
 
-    pub(crate) fn c_handle(&self) -> &Arc<sys::Cq> {
+    pub(crate) fn provider_cq(&self) -> &ProviderCq {
         &self.0.handle
     }
 }

@@ -2,157 +2,175 @@
 
 use std::sync::Arc;
 
-use super::completion::{Completion, Owned, Report};
+use super::completion::{Completion, Owned};
 use super::failures::{Failures, Outcome};
-use crate::device::NumberHold;
-use crate::kinds::RequestKind;
-use crate::memory::{Memory, RoutingHeader, RoutingHeaders, SgList};
-use crate::queue::{Consumer, Entry, QpSignals, Settled, serial_of};
-use crate::sys::{self, Cqe, HeldRequests, Keep, ibv_wc};
+use crate::backend::{Arrival, Cqe, Matcher, QueueKey};
+use crate::kinds::{FLUSHED, RETRY_EXCEEDED, RequestKind, unique_id};
+use crate::memory::{GRH_LEN, Memory, RoutingHeader, RoutingHeaders, SgList};
+use crate::queue::{Consumer, Entry, InFlight, QpSignals, Settled};
+use crate::sys::Keep;
 
-/// Which work queue a completion belongs to. A raw queue pair's `wr_id` can be anything, and an SRQ
-/// serves many queue pairs, so the QP number is part of it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(super) struct QueueKey(u64);
-
-impl QueueKey {
-    #[inline]
-    pub fn new(qp_num: u32, serial: u32) -> Self {
-        Self(u64::from(qp_num) << 32 | u64::from(serial))
-    }
-
-    #[inline]
-    pub fn of(wc: &ibv_wc) -> Self {
-        Self::new(wc.qp_num, serial_of(wc.wr_id))
-    }
-
-    /// No peer chooses these numbers, so one multiplication spreads them well enough.
-    #[inline]
-    pub fn hash(self) -> usize {
-        (self.0.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 32) as usize
-    }
+/// Names one reader for good. A later one may have the same key.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) struct ReaderId {
+    pub key: QueueKey,
+    unique: u64,
 }
 
-/// What the poller needs of a work queue.
-pub(crate) struct PolledQueue {
-    pub consumer: Consumer,
-    pub signals: Arc<QpSignals>,
-    pub headers: Option<RoutingHeaders>,
-    /// Only on SRD: the last pages of lists, which wait for the others.
-    pub held: Option<Arc<HeldRequests>>,
-    /// What must last until the queue's last completion was polled.
-    pub _keep: Option<Keep>,
-}
-
-pub(super) struct Reader {
-    pub consumer: Consumer,
-    pub results: Results,
+/// The poller's end of one work queue.
+pub(crate) struct Reader {
+    consumer: Consumer,
+    results: ResultMaker,
     /// The queues that this one replaced at a RESET, oldest first. Their results come before its own.
-    pub predecessors: Vec<QueueKey>,
-    held: Option<Arc<HeldRequests>>,
-    _keep: (Option<Keep>, Arc<NumberHold>),
+    pub(super) predecessors: Vec<ReaderId>,
+    unique: u64,
+    /// What must last until the queue's last completion was polled.
+    _keep: Option<Keep>,
 }
 
 impl Reader {
-    pub fn new(queue: PolledQueue, predecessors: Vec<QueueKey>, number: Arc<NumberHold>) -> Self {
-        let PolledQueue { consumer, signals, headers, held, _keep } = queue;
-        let is_srd = held.is_some();
-        let results = Results { headers, failures: Failures::new(signals, !is_srd) };
-        Self { consumer, results, predecessors, held, _keep: (_keep, number) }
+    pub fn new(
+        consumer: Consumer,
+        signals: Arc<QpSignals>,
+        headers: Option<RoutingHeaders>,
+        keep: Option<Keep>,
+    ) -> Self {
+        let matcher = consumer.matcher();
+        let results = ResultMaker {
+            qp_num: matcher.key().qp_num(),
+            headers,
+            failures: Failures::new(signals, matcher.order()),
+        };
+        Self { consumer, results, predecessors: Vec::new(), unique: unique_id(), _keep: keep }
     }
 
-    pub fn key(&self) -> QueueKey {
-        QueueKey::new(self.consumer.qp_num(), self.consumer.serial())
+    pub(super) fn id(&self) -> ReaderId {
+        ReaderId { key: self.matcher().key(), unique: self.unique }
+    }
+
+    #[inline]
+    pub(super) fn matcher(&self) -> &Matcher {
+        self.consumer.matcher()
+    }
+
+    pub(super) fn in_flight(&self) -> &InFlight {
+        self.consumer.in_flight()
+    }
+
+    /// The result of the oldest request that a successful completion settles, if there is one.
+    #[inline(always)]
+    pub(super) fn read_success(&mut self, cqe: impl Cqe) -> Option<Completion> {
+        let arrival = cqe.arrival();
+        let settled = self.consumer.complete(cqe).ok()?;
+        self.results.of_success(settled, arrival)
+    }
+
+    /// One step on any completion of this queue. One that names no request is dropped.
+    #[inline]
+    pub(super) fn read(&mut self, cqe: impl Cqe, poll_has_failed: bool) -> Option<Completion> {
+        let failure = (!cqe.is_success()).then(|| cqe.failure());
+        let arrival = cqe.arrival();
+        let cqe = match (self.consumer.complete(cqe), failure) {
+            (Ok(settled), None) => return self.results.of_success(settled, arrival),
+            (Ok(settled), Some(failure)) => {
+                return self.results.of_failure(settled, failure, poll_has_failed);
+            }
+            (Err(cqe), _) => cqe,
+        };
+        self.read_page(cqe, failure, poll_has_failed)
     }
 
     /// Notes the completion of one page, and gives the result of its list if that ends it.
-    pub fn read_page(&mut self, cqe: &mut Cqe, poll_has_failed: bool) -> Option<Completion> {
-        let (id, index) = self.consumer.part_named_by(cqe)?;
-        if cqe.status != sys::IBV_WC_SUCCESS {
-            self.results.failures.note_page(cqe, id, index);
+    fn read_page(
+        &mut self,
+        cqe: impl Cqe,
+        failure: Option<(u32, u32)>,
+        poll_has_failed: bool,
+    ) -> Option<Completion> {
+        let Some((id, index)) = self.consumer.part_named_by(&cqe) else {
+            cqe.skip();
+            return None;
+        };
+        let failures = &mut self.results.failures;
+        if let Some(failure) = failure {
+            failures.note_page(failure, id, index);
         }
-        let (held, failures) = (self.held.as_deref(), &mut self.results.failures);
-        let post_last = |index| held.is_some_and(|held| post_last_page(held, failures, id, index));
-        let settled = self.consumer.complete_part(cqe, post_last)?;
-        let outcome = self.results.failures.take_noted(id).unwrap_or_default();
-        self.results.with_outcome(settled, cqe, outcome, poll_has_failed)
+        // The page that carries the immediate goes only if all the others have landed.
+        let is_whole = !failures.has_noted(id);
+        let (settled, is_cut_short) = self.consumer.complete_part(cqe, is_whole)?;
+        if is_cut_short && is_whole {
+            // The queue pair has left RTS, and would have flushed the page.
+            failures.note_page((FLUSHED, 0), id, settled.parts() - 1);
+        }
+        let outcome = failures.take_noted(id).unwrap_or_default();
+        self.results.with_outcome(settled, outcome, poll_has_failed)
     }
 
     /// The results of the requests that a RESET or a destroy left without a completion.
-    pub fn discard_all(self) -> impl Iterator<Item = Completion> {
-        let wc = ibv_wc { qp_num: self.consumer.qp_num(), ..ibv_wc::default() };
+    pub(super) fn discard_all(self) -> impl Iterator<Item = Completion> {
+        let qp_num = self.results.qp_num;
         self.consumer.discard_all().into_iter().filter_map(move |mut entry| {
             if entry.kind == RequestKind::Recv {
                 set_received(&mut entry.memory, 0);
             }
             let has_result = settle_without_data(&mut entry, Outcome::DISCARDED);
             has_result.then(|| {
-                Completion::new(entry.tag, entry.kind, entry.memory, &wc, Outcome::DISCARDED)
+                Completion::new(entry.tag, entry.kind, entry.memory, qp_num, Outcome::DISCARDED)
             })
         })
     }
 }
 
-/// Posts the page that carries the immediate of the list `id`, if all the others have landed. False
-/// if it will never be posted, and the list then has a failure.
-fn post_last_page(held: &HeldRequests, failures: &mut Failures, id: u64, index: u16) -> bool {
-    if failures.has_noted(id) {
-        held.forget(id);
-        return false;
-    }
-    let is_posted = held.post(id);
-    if !is_posted {
-        // The queue pair has left RTS, and would have flushed the page.
-        let flushed = ibv_wc { status: sys::IBV_WC_WR_FLUSH_ERR, ..ibv_wc::default() };
-        failures.note_page(&flushed, id, index);
-    }
-    is_posted
-}
-
 /// Makes the results of one queue's requests.
-pub(super) struct Results {
+struct ResultMaker {
+    qp_num: u32,
     headers: Option<RoutingHeaders>,
     failures: Failures,
 }
 
-impl Results {
+impl ResultMaker {
     #[inline(always)]
-    pub fn of_success(&mut self, mut settled: Settled<'_>, wc: &ibv_wc) -> Option<Completion> {
-        settled.update(|entry| self.failures.note_delivery(entry.len));
-        // Before the slot is free, since the next receive in it overwrites the header.
-        let (header, is_datagram) = match &self.headers {
-            Some(headers) => (headers.read(settled.index), true),
-            None => (RoutingHeader::default(), false),
-        };
-        result(settled, wc, Outcome::default(), is_datagram, header)
+    fn of_success(&mut self, mut settled: Settled<'_>, mut arrival: Arrival) -> Option<Completion> {
+        let mut header = None;
+        if settled.update(|entry| entry.kind) == RequestKind::Recv {
+            if let Some(headers) = &self.headers {
+                // Before the slot is free, since the next receive in it overwrites the header.
+                header = Some(headers.read(settled.index));
+                arrival.len = arrival.len.saturating_sub(GRH_LEN as u32);
+            }
+            let landed = if arrival.is_write { 0 } else { arrival.len };
+            settled.update(|entry| set_received(&mut entry.memory, landed));
+        } else {
+            settled.update(|entry| self.failures.note_delivery(entry.len));
+            settled = settle_request(settled, Outcome::default())?;
+        }
+        Some(self.result(settled, Outcome::default(), arrival, header))
     }
 
     /// For a request that a failed completion has settled.
-    pub fn of_any(
+    #[inline]
+    fn of_failure(
         &mut self,
         settled: Settled<'_>,
-        wc: &ibv_wc,
+        failure: (u32, u32),
         poll_has_failed: bool,
     ) -> Option<Completion> {
-        if wc.status == sys::IBV_WC_SUCCESS {
-            return self.of_success(settled, wc);
-        }
         let outcome = if settled.is_named {
-            self.failures.outcome(wc, wc.wr_id, settled.parts() - 1)
+            self.failures.outcome(failure, settled.id, settled.parts() - 1)
         } else if poll_has_failed {
             Outcome::DISCARDED
         } else {
             // Had this unsignaled request failed, it would have had a completion of its own.
             Outcome::default()
         };
-        self.with_outcome(settled, wc, outcome, poll_has_failed)
+        self.with_outcome(settled, outcome, poll_has_failed)
     }
 
-    #[inline]
+    /// For a request that has received nothing.
+    #[inline(always)]
     fn with_outcome(
         &self,
-        mut settled: Settled<'_>,
-        wc: &ibv_wc,
+        settled: Settled<'_>,
         mut outcome: Outcome,
         poll_has_failed: bool,
     ) -> Option<Completion> {
@@ -160,39 +178,46 @@ impl Results {
             // That poll may have swallowed the failure of an earlier page.
             outcome.pages_done = 0;
         }
-        let len = settled.update(|entry| entry.len);
-        let mut done = result(settled, wc, outcome, false, RoutingHeader::default())?;
-        if outcome.status == sys::IBV_WC_RETRY_EXC_ERR {
-            done.set_path(self.failures.unanswered_path(len));
-        }
+        let mut settled = settle_request(settled, outcome)?;
+        let len = settled.update(|entry| {
+            if entry.kind == RequestKind::Recv {
+                set_received(&mut entry.memory, 0);
+            }
+            entry.len
+        });
+        let is_unanswered = outcome.status == RETRY_EXCEEDED;
+        let path = is_unanswered.then(|| self.failures.unanswered_path(len)).flatten();
+        let mut done = self.result(settled, outcome, Arrival::default(), None);
+        done.set_path(path);
         Some(done)
+    }
+
+    /// Frees the slot.
+    #[inline(always)]
+    fn result(
+        &self,
+        settled: Settled<'_>,
+        outcome: Outcome,
+        arrival: Arrival,
+        header: Option<RoutingHeader>,
+    ) -> Completion {
+        let Entry { tag, kind, memory, _address_handle: address_handle, .. } = settled.take();
+        let owned = Owned::new(memory);
+        if let Some(address_handle) = address_handle {
+            drop(address_handle);
+        }
+        Completion { owned, tag, kind, outcome, qp_num: self.qp_num, arrival, header }
     }
 }
 
-/// Frees the slot, and gives the result if the request is to have one.
+/// Frees the slot and gives `None` if the request is to have no result.
 #[inline(always)]
-fn result(
-    mut settled: Settled<'_>,
-    wc: &ibv_wc,
-    outcome: Outcome,
-    is_datagram: bool,
-    header: RoutingHeader,
-) -> Option<Completion> {
-    if !settled.update(|entry| carries_data(entry.kind) || settle_without_data(entry, outcome)) {
-        drop(settled.take());
-        return None;
+fn settle_request(mut settled: Settled<'_>, outcome: Outcome) -> Option<Settled<'_>> {
+    if settled.update(|entry| carries_data(entry.kind) || settle_without_data(entry, outcome)) {
+        return Some(settled);
     }
-    let Entry { tag, kind, memory, _address_handle: address_handle, .. } = settled.take();
-    let (mut owned, report) = (Owned::new(memory), Report::of(wc, is_datagram));
-    if kind == RequestKind::Recv {
-        // A write with immediate data puts nothing into the receive's own memory.
-        let has_landed = outcome.is_success() && report.opcode == sys::IBV_WC_RECV;
-        set_received(owned.memory_mut(), if has_landed { report.byte_len() } else { 0 });
-    }
-    if let Some(address_handle) = address_handle {
-        drop(address_handle);
-    }
-    Some(Completion { owned, tag, kind, outcome, report, header })
+    drop(settled.take());
+    None
 }
 
 #[inline(always)]

@@ -2,9 +2,8 @@
 
 use std::net::IpAddr;
 
-use super::completion::Report;
+use crate::backend::Arrival;
 use crate::memory::{GRH_LEN, RoutingHeader};
-use crate::sys;
 use crate::values::Gid;
 
 /// Who sent a datagram. [`Qp::reply_handle`](crate::Qp::reply_handle) makes an address handle
@@ -31,14 +30,13 @@ pub(crate) struct GlobalRoute {
 }
 
 impl Sender {
-    pub(super) fn new(report: &Report, header: &RoutingHeader) -> Self {
-        let has_header = report.flags & sys::IBV_WC_GRH != 0;
-        let route = has_header.then(|| GlobalRoute::parse(&header.bytes()));
+    pub(super) fn new(arrival: &Arrival, header: &RoutingHeader) -> Self {
+        let route = arrival.has_routing_header.then(|| GlobalRoute::parse(&header.bytes()));
         // On RoCE v2 drivers leave these two undefined, which would spoil this as a map's key.
         let is_over_udp = route.is_some_and(|route| route.over_udp);
         let (lid, service_level) =
-            if is_over_udp { (0, 0) } else { (report.source_lid, report.service_level & 0xf) };
-        Self { qp_num: report.source_qp & 0xff_ffff, lid, service_level, route }
+            if is_over_udp { (0, 0) } else { (arrival.source_lid, arrival.service_level & 0xf) };
+        Self { qp_num: arrival.source_qp & 0xff_ffff, lid, service_level, route }
     }
 
     /// The number of the sending queue pair.
@@ -75,7 +73,8 @@ impl GlobalRoute {
             };
         }
         let gid = |at: usize| Gid::from(std::array::from_fn(|index| header[at + index]));
-        let (over_udp, class) = (header[6] == UDP, header[0] << 4 | header[1] >> 4);
+        let over_udp = header[6] == UDP;
+        let class = header[0] << 4 | header[1] >> 4;
         let traffic_class = if over_udp { class & !ECN } else { class };
         Self { from: gid(8), to: gid(24), over_udp, traffic_class }
     }

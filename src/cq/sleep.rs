@@ -3,7 +3,7 @@
 use std::os::fd::BorrowedFd;
 use std::time::Duration;
 
-use super::deferred::TICK;
+use super::teardown::TICK;
 use super::{Completion, Cq};
 use crate::error::{Error, Result};
 use crate::wait::{Deadline, sleep_on};
@@ -51,7 +51,8 @@ impl Cq {
             if let Some(done) = self.poll()? {
                 return Ok(done);
             }
-            let (tick, notifier) = (self.tick(), &self.handle.0.notifier);
+            let tick = self.tick();
+            let notifier = &self.handle.0.notifier;
             notifier.check_stall()?;
             let count = if notifier.channel.is_some() { 2 } else { 1 };
             self.reactor.sleep(&notifier.fds()[..count], tick).await?;
@@ -81,17 +82,19 @@ impl Cq {
         self.tick().inspect(|&tick| shared.notifier.wake_after(tick));
         let solicited_only = solicited_only && !shared.device.quirks().refuses_solicited;
         let has_channel = shared.notifier.channel.is_some();
-        let armed = if has_channel { shared.handle.request_event(solicited_only) } else { Ok(()) };
+        let source = &mut self.poller.source;
+        let armed = if has_channel { source.arm(&shared.handle, solicited_only) } else { Ok(()) };
         armed.map_err(|errno| Error::os("arm the CQ", errno))
     }
 
     /// How long a sleep may last, if something can happen that does not end it.
     fn tick(&self) -> Option<Duration> {
         let shared = &self.handle.0;
-        if shared.notifier.channel.is_none() || self.poller.has_deferred_work() {
+        if shared.notifier.channel.is_none() {
             return Some(TICK);
         }
-        shared.device.quirks().flushes_without_event.then_some(FLUSH_TICK)
+        let flushes = shared.device.quirks().flushes_without_event.then_some(FLUSH_TICK);
+        flushes.into_iter().chain(self.poller.tick()).min()
     }
 
     /// Waits until `is_done`, and keeps all results for later polls. False if the time ran out.

@@ -4,9 +4,10 @@ use std::fmt;
 use std::sync::Arc;
 
 use super::route::{ResolvedPath, path_failure};
+use crate::backend::{Destination, ProviderAh};
 use crate::device::{Object, Pd};
 use crate::error::{Error, Result};
-use crate::sys::{self, ibv_send_wr__bindgen_ty_2__bindgen_ty_3 as UdFields};
+use crate::sys;
 use crate::values::{Gid, Mtu, QKey};
 
 pub(crate) const MULTICAST_QP: u32 = 0xff_ffff;
@@ -36,7 +37,7 @@ pub(crate) const MULTICAST_QP: u32 = 0xff_ffff;
 #[doc(alias = "ibv_ah")]
 #[derive(Clone)]
 pub struct AddressHandle {
-    handle: Arc<sys::Ah>,
+    handle: Arc<ProviderAh>,
     qp_num: u32,
     qkey: QKey,
     mtu: Mtu,
@@ -52,7 +53,7 @@ impl AddressHandle {
         mtu: Mtu,
         user: impl fmt::Display,
     ) -> Result<Self> {
-        let handle = sys::Ah::create(&pd.handle, route.path).map_err(|errno| {
+        let handle = pd.device.provider().create_ah(&pd.handle, route.path).map_err(|errno| {
             let what = format!("create an address handle for {user}");
             match path_failure(&route.source, &route.path, errno) {
                 Some((kind, cause)) => {
@@ -100,19 +101,16 @@ impl AddressHandle {
 
     /// The C handle, for raw posts. It stays ours: do not destroy it.
     pub fn as_raw(&self) -> *mut sys::ibv_ah {
-        self.handle.as_ptr()
-    }
-
-    /// `None` if it belongs to another domain than `pd`.
-    #[inline]
-    pub(crate) fn to_c(&self, pd: usize) -> Option<UdFields> {
-        let fields =
-            UdFields { ah: self.as_raw(), remote_qpn: self.qp_num, remote_qkey: self.qkey.get() };
-        (self.handle.parents().as_ptr().addr() == pd).then_some(fields)
+        self.handle.as_raw()
     }
 
     #[inline]
-    pub(crate) fn into_handle(self) -> Arc<sys::Ah> {
+    pub(crate) fn destination(&self) -> Destination<'_> {
+        Destination { path: &self.handle, qp_num: self.qp_num, qkey: self.qkey.get() }
+    }
+
+    #[inline]
+    pub(crate) fn into_handle(self) -> Arc<ProviderAh> {
         self.handle
     }
 }

@@ -2,6 +2,7 @@
 
 pub(crate) mod absent;
 mod address_handle;
+mod backend;
 mod event;
 mod events;
 mod filter;
@@ -30,10 +31,11 @@ pub use info::{DeviceInfo, LinkLayer, PortInfo, PortState};
 pub(crate) use objects::Object;
 pub use pd::Pd;
 pub(crate) use qp_numbers::{NumberHold, QpNumbers};
-pub(crate) use quirks::{OrphanedCompletion, QueryHabits, Quirks};
+pub(crate) use quirks::{Hiding, OrphanedCompletion, QueryHabits, Quirks};
 pub(crate) use select::GidChoice;
 pub use select::Selector;
 
+use crate::backend::{BackendChoice, Provider};
 use crate::error::{Error, ErrorKind, Result};
 use crate::sys;
 use crate::values::PKey;
@@ -58,6 +60,7 @@ pub struct Device {
     opened: Arc<Opened>,
     port: u8,
     gid: GidChoice,
+    backend: BackendChoice,
 }
 
 struct Opened {
@@ -68,6 +71,7 @@ struct Opened {
     hub: Hub,
     gid_reader: gid::GidReader,
     qp_numbers: Arc<QpNumbers>,
+    provider: Provider,
 }
 
 impl Device {
@@ -116,15 +120,17 @@ impl Device {
         let context = Arc::new(context);
         let hub = Hub::new(context.clone());
         let opened = Arc::new(Opened {
+            provider: Provider::new(context.clone(), quirks.provider_habits()),
+            qp_numbers: Arc::new(QpNumbers::in_table(info.max_qp)),
             context,
             name,
             info,
             quirks,
             hub,
             gid_reader: Default::default(),
-            qp_numbers: Arc::default(),
         });
-        Self { opened, port: 1, gid: GidChoice::default() }
+        let backend = BackendChoice::from_environment();
+        Self { opened, port: 1, gid: GidChoice::default(), backend }
     }
 
     /// The device's name, such as `mlx5_0`.
@@ -193,6 +199,12 @@ impl Device {
 
     pub(crate) fn quirks(&self) -> &Quirks {
         &self.opened.quirks
+    }
+
+    pub(crate) fn hiding(&self) -> Hiding {
+        let is_old_provider =
+            || sys::Efa::of(self.context()).is_none_or(|efa| efa.skips_unused_cqs);
+        self.quirks().hiding(self.info().part_id, is_old_provider)
     }
 
     /// The set of QP numbers for a new CQ.

@@ -6,6 +6,8 @@
 
 use std::time::Duration;
 
+use crate::backend::ProviderHabits;
+
 /// What a poll does with a completion whose queue pair was destroyed.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub(crate) enum OrphanedCompletion {
@@ -16,6 +18,18 @@ pub(crate) enum OrphanedCompletion {
     FailsThePoll,
     /// The poll reads the freed QP. qedr: `qelr_poll_cq`, with `qelr_destroy_qp` cleaning no CQ.
     ReadsFreedMemory,
+}
+
+/// When a poll passes over completions that are in the CQ, and finds them again later. An empty
+/// poll is then no proof. libefa before rdma-core 59: `ref_cnt` in `efa_poll_sub_cqs`.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Hiding {
+    Never,
+    /// While no queue pair uses the CQ.
+    WithoutQueuePairs,
+    /// In any part of the CQ that no queue pair uses, and the card chooses the parts. The first EFA:
+    /// libfabric's `efa_device_use_sub_cq`.
+    Anywhere,
 }
 
 /// What `ibv_resize_cq` does to a CQ, when it succeeds and when it fails.
@@ -72,6 +86,9 @@ pub(crate) struct Quirks {
     pub refuses_solicited: bool,
     /// The length of a receive's element is cut to 16 bits. EFA in rdma-core 44: `efa_post_recv`.
     pub truncates_receive_lengths: bool,
+    /// A send with an invalidation is flagged with the kernel's bit for that, which here means a
+    /// checked IP checksum. rxe: measured.
+    pub flags_invalidations_as_checksums: bool,
     /// The kernel advertises windows, and the provider has no `alloc_mw`. bnxt_re: `bnxt_re_cntx_ops`.
     pub lacks_advertised_windows: bool,
     /// `MLX5_SINGLE_THREADED=1` turns off the provider's locks. mlx5: `single_threaded_app`.
@@ -140,6 +157,7 @@ impl Quirks {
                 quirks.late_receives_need_modify = true;
                 quirks.flushes_at_once = true;
                 quirks.repeats_binds = true;
+                quirks.flags_invalidations_as_checksums = true;
                 quirks.queues_are_kernel_memory = true;
             }
             MELLANOX | MELLANOX_PCI => {
@@ -197,6 +215,22 @@ impl Quirks {
             _ => {}
         }
         quirks
+    }
+
+    pub fn provider_habits(&self) -> ProviderHabits {
+        ProviderHabits {
+            refuses_solicited: self.refuses_solicited,
+            truncates_receive_lengths: self.truncates_receive_lengths,
+            flags_invalidations_as_checksums: self.flags_invalidations_as_checksums,
+        }
+    }
+
+    pub fn hiding(&self, part_id: u32, is_old_provider: impl FnOnce() -> bool) -> Hiding {
+        const FIRST_EFA: u32 = 0xefa0;
+        if self.orphaned_completion != OrphanedCompletion::FailsThePoll || !is_old_provider() {
+            return Hiding::Never;
+        }
+        if part_id == FIRST_EFA { Hiding::Anywhere } else { Hiding::WithoutQueuePairs }
     }
 
     /// How long to wait for the end of a flush before doing without it.

@@ -310,7 +310,7 @@ impl Device {
     /// This device with `port` as its default, and the source that `gid` chooses there.
     fn on_port(&self, port: u8, gid: &GidChoice) -> Result<(Self, GidEntry)> {
         self.active_port(port)?;
-        let device = Self { opened: self.opened.clone(), port, gid: gid.clone() };
+        let device = Self { port, gid: gid.clone(), ..self.clone() };
         let source = device.source_gid()?;
         Ok((device, source))
     }

@@ -8,6 +8,7 @@ use std::mem::ManuallyDrop;
 use std::ptr;
 use std::sync::Arc;
 
+use crate::backend::ProviderQp;
 use crate::cq::{Cq, CqHandle};
 use crate::device::select::refuse_iwarp;
 use crate::device::{Device, Pd};
@@ -146,7 +147,9 @@ impl<T: Transport, M: Mode> AnyQp<T, M> {
             return Err(null("QP"));
         }
         let plan = Plan::new(pd, cq.as_ref(), config, T::KIND, M::RAW)?;
-        let parents = plan.parents();
+        plan.check_adoption()?;
+        let around = plan.surroundings();
+        let parents = around.parents();
         // SAFETY: the QP is live, and once these checks hold it needs nothing but `parents`.
         let handle = unsafe {
             let cqs = (parents.send_cq.as_ptr(), parents.recv_cq.as_ptr());
@@ -160,7 +163,8 @@ impl<T: Transport, M: Mode> AnyQp<T, M> {
             )?;
             sys::Qp::own(qp, parents).map_err(|_| null("QP"))?
         };
-        let mut core = Plan { is_ours: false, ..plan }.into_core(handle, 0);
+        let mut core =
+            Plan { is_ours: false, ..plan }.into_core(ProviderQp::adopt(handle, &around), 0);
         core.adopt()?;
         Ok(Self::wrap(core.into()))
     }

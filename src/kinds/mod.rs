@@ -16,7 +16,7 @@ pub use request::RequestKind;
 pub use state::{CanEnterError, CanEnterRts, CanReceive, CanReconfigure, Initialized, Is};
 pub use state::{Errored, Init, QpState, Reset, Rtr, Rts, Sqd, Sqe, State, Unknown};
 pub use status::Status;
-pub(crate) use status::{DISCARDED, FLUSH_REQUESTED};
+pub(crate) use status::{DISCARDED, FLUSH_REQUESTED, FLUSHED, RETRY_EXCEEDED, SUCCEEDED};
 #[cfg(feature = "efa")]
 pub use transport::Srd;
 pub use transport::{Connected, Managed, Mode, Raw, Rc, Reliable, Transport, TransportKind};

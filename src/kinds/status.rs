@@ -4,6 +4,11 @@ use std::fmt;
 
 use crate::sys;
 
+/// The codes that the poller acts on. A back end gives C's.
+pub(crate) const SUCCEEDED: u32 = sys::IBV_WC_SUCCESS;
+pub(crate) const FLUSHED: u32 = sys::IBV_WC_WR_FLUSH_ERR;
+pub(crate) const RETRY_EXCEEDED: u32 = sys::IBV_WC_RETRY_EXC_ERR;
+
 /// Codes of our own, beside C's.
 pub(crate) const FLUSH_REQUESTED: u32 = u32::MAX - 1;
 pub(crate) const DISCARDED: u32 = u32::MAX;

@@ -11,9 +11,10 @@ use super::registration::Registration;
 use super::source::Source;
 #[cfg(feature = "tokio")]
 use super::waiters::Waiters;
+use crate::backend::Piece;
 use crate::error::{Error, ErrorKind, Refused, Result};
 use crate::memory::Allocation;
-use crate::sys::{self, ibv_sge};
+use crate::sys;
 use crate::values::RemoteSlice;
 
 /// Registered memory with one owner, which no peer can reach.
@@ -244,13 +245,13 @@ impl Buffer {
 
     /// The whole buffer or the bytes in use, for a request in `pd`; `None` if not registered there.
     #[inline]
-    pub(crate) fn sge(&self, pd: usize, whole: bool) -> Option<ibv_sge> {
+    pub(crate) fn piece(&self, pd: usize, whole: bool) -> Option<Piece> {
         let keys = match self.slab.registrations.as_slice() {
             [first, ..] if first.keys.pd == pd => &first.keys,
             all => &all.iter().find(|region| region.keys.pd == pd)?.keys,
         };
-        let length = if whole { self.slab.size } else { self.len };
-        Some(ibv_sge { addr: keys.address + self.offset() as u64, length, lkey: keys.local })
+        let len = if whole { self.slab.size } else { self.len };
+        Some(Piece { address: keys.address + self.offset() as u64, len, key: keys.local })
     }
 
     /// The C handle of the region that it is cut from, or of the first if there are several. It

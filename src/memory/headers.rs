@@ -1,10 +1,10 @@
 //! Room for the routing headers (GRHs) that a device writes in front of received datagrams.
 
+use crate::backend::Piece;
 use crate::device::Pd;
 use crate::error::Result;
 use crate::kinds::Access;
 use crate::memory::{Allocation, Exposed, Region};
-use crate::sys::ibv_sge;
 
 pub(crate) const GRH_LEN: usize = 40;
 
@@ -22,18 +22,18 @@ impl RoutingHeader {
 #[derive(Clone)]
 pub(crate) struct RoutingHeaders {
     region: Region<Exposed>,
-    first: ibv_sge,
+    first: Piece,
 }
 
 impl RoutingHeaders {
     pub fn new(pd: &Pd, slots: usize) -> Result<Self> {
         let region = pd.expose(Allocation::new(slots * GRH_LEN)?, Access::NONE)?;
-        Ok(Self { first: region.slice(..GRH_LEN)?.to_sge()?, region })
+        Ok(Self { first: region.slice(..GRH_LEN)?.piece(pd.id())?, region })
     }
 
     #[inline]
-    pub fn sge(&self, slot: usize) -> ibv_sge {
-        ibv_sge { addr: self.first.addr + (slot * GRH_LEN) as u64, ..self.first }
+    pub fn piece(&self, slot: usize) -> Piece {
+        Piece { address: self.first.address + (slot * GRH_LEN) as u64, ..self.first }
     }
 
     #[inline]

@@ -10,6 +10,7 @@ mod foreign;
 mod headers;
 mod pool;
 mod posted;
+mod raw;
 mod read_only;
 mod region;
 mod registration;

@@ -11,11 +11,12 @@ use std::{fmt, thread};
 use super::MAX_PIECE;
 use super::registration::{Registration, Writers};
 use super::source::Source;
+use crate::backend::Piece;
 use crate::device::Pd;
 use crate::error::{Error, ErrorKind, PostError, Refused, Result};
 use crate::kinds::Access;
 use crate::memory::{Allocation, Memory, MrConfig};
-use crate::sys::{self, ibv_sge};
+use crate::sys;
 use crate::values::{RemoteSlice, sub_range};
 use crate::wait::Deadline;
 
@@ -206,22 +207,14 @@ impl<K: RegionKind> Region<K> {
         self.registration.as_raw()
     }
 
-    /// This range as a scatter/gather element, for [raw](crate::Raw) posts.
-    ///
-    /// # Errors
-    /// If it has 2 GiB or more.
-    pub fn to_sge(&self) -> Result<ibv_sge> {
-        Ok(self.sge(self.pd_id())?)
-    }
-
     #[inline]
-    pub(crate) fn sge(&self, pd: usize) -> Result<ibv_sge, PostError> {
-        let lkey = self.local_key(pd)?;
+    pub(crate) fn piece(&self, pd: usize) -> Result<Piece, PostError> {
+        let key = self.local_key(pd)?;
         if self.len > MAX_PIECE {
             let limit = MAX_PIECE as u32;
             return Err(PostError::MessageTooLong { len: self.len as u64, limit });
         }
-        Ok(ibv_sge { addr: self.address(), length: self.len as u32, lkey })
+        Ok(Piece { address: self.address(), len: self.len as u32, key })
     }
 
     #[inline]

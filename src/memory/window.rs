@@ -3,11 +3,12 @@
 use std::sync::{Arc, Mutex};
 use std::{fmt, mem, ptr};
 
+use crate::backend::Binding;
 use crate::device::{Object, Pd};
 use crate::error::{Error, ErrorKind, PostError, Result};
 use crate::kinds::{Access, RequestKind};
 use crate::memory::{Exposed, Region};
-use crate::sys::{self, ibv_mw_bind_info};
+use crate::sys;
 use crate::values::RemoteSlice;
 use crate::wait::lock;
 
@@ -186,17 +187,18 @@ impl Window {
         }
     }
 
-    pub(crate) fn bind_info(&self, pd: usize) -> Result<ibv_mw_bind_info, PostError> {
+    pub(crate) fn binding(&self, pd: usize) -> Result<Binding, PostError> {
         let wanted = self.0.wanted.as_ref().filter(|(region, _)| !region.is_empty());
         let (region, access) = wanted.ok_or(PostError::EmptyWindow)?;
-        if region.pd_id() != pd {
-            return Err(PostError::ForeignPd);
-        }
-        Ok(ibv_mw_bind_info {
-            mr: region.as_raw(),
-            addr: region.address(),
-            length: region.len() as u64,
-            mw_access_flags: (*access & Access::all()).bits(),
+        Ok(Binding {
+            window: self.as_raw(),
+            key: self.0.key,
+            next_key: self.next_key(),
+            region: region.as_raw(),
+            region_key: region.local_key(pd)?,
+            address: region.address(),
+            len: region.len() as u64,
+            access: *access & Access::all(),
         })
     }
 

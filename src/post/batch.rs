@@ -4,14 +4,13 @@ use std::fmt;
 use std::marker::PhantomData;
 
 use super::binds::When;
-use super::describe::Receive;
 use super::send::{SendQueue, SendStaging};
 use super::staging::Staging;
+use crate::backend::RecvWriter;
 use crate::error::Refused;
 use crate::kinds::Transport;
 use crate::memory::Memory;
 use crate::post::{Postable, RecvQueue, Request, Writable};
-use crate::sys::{self, RecvProvider};
 
 /// Requests for one call into the provider, from [`Qp::send_batch`](crate::Qp::send_batch).
 ///
@@ -42,8 +41,8 @@ pub struct SendBatch<'a, T: Transport> {
 
 impl<'a, T: Transport> SendBatch<'a, T> {
     #[inline]
-    pub(crate) fn new(queue: &'a mut SendQueue, qp: &'a mut sys::Qp) -> Self {
-        Self { sends: queue.begin(qp), transport: PhantomData }
+    pub(crate) fn new(queue: &'a mut SendQueue) -> Self {
+        Self { sends: queue.begin(), transport: PhantomData }
     }
 
     /// Adds a request. Inline bytes stay borrowed until the batch is submitted.
@@ -56,11 +55,11 @@ impl<'a, T: Transport> SendBatch<'a, T> {
         tag: u64,
         request: Request<T, M>,
     ) -> Result<(), Refused<M::Returned>> {
-        let Request { operation, memory, destination } = request;
-        if memory.window().is_some() {
-            return self.sends.add_window_request(tag, operation, memory, When::WithBatch);
+        let Request { task, memory, destination } = request;
+        if M::IS_WINDOW {
+            return self.sends.add_window_request(tag, task, memory, When::WithBatch);
         }
-        self.sends.staging.push(tag, operation, memory, destination)
+        self.sends.staging.push_send(tag, task, memory, destination)
     }
 
     /// Posts all requests.
@@ -79,23 +78,13 @@ impl<'a, T: Transport> SendBatch<'a, T> {
 /// [`Srq::recv_batch`](crate::Srq::recv_batch). It behaves as a [`SendBatch`] does.
 #[must_use = "a batch posts nothing until `submit`"]
 pub struct RecvBatch<'a> {
-    staging: Staging<'a, RecvProvider<'a>>,
+    staging: Staging<'a, RecvWriter>,
 }
 
 impl<'a> RecvBatch<'a> {
     #[inline]
-    pub(crate) fn new(queue: &'a mut RecvQueue, provider: RecvProvider<'a>) -> Self {
-        Self { staging: queue.begin(provider) }
-    }
-
-    /// Posts one receive, in a batch that is still empty.
-    #[inline(always)]
-    pub(crate) fn post<M: Writable>(
-        mut self,
-        tag: u64,
-        memory: M,
-    ) -> Result<(), Refused<M::Returned>> {
-        self.staging.post(tag, Receive, memory, None)
+    pub(crate) fn new(queue: &'a mut RecvQueue) -> Self {
+        Self { staging: queue.begin() }
     }
 
     /// Adds a receive.
@@ -104,7 +93,7 @@ impl<'a> RecvBatch<'a> {
     /// As [`Qp::post_recv`](crate::Qp::post_recv). The batch keeps its other receives.
     #[inline(always)]
     pub fn push<M: Writable>(&mut self, tag: u64, memory: M) -> Result<(), Refused<M::Returned>> {
-        self.staging.push(tag, Receive, memory, None)
+        self.staging.push_recv(tag, memory)
     }
 
     /// Posts all receives.
@@ -114,7 +103,7 @@ impl<'a> RecvBatch<'a> {
     #[doc(alias = "ibv_post_recv")]
     #[inline]
     pub fn submit(mut self) -> Result<(), Refused<Vec<(u64, Memory)>>> {
-        self.staging.submit(|_| ())
+        self.staging.submit()
     }
 }
 

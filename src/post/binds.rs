@@ -4,14 +4,14 @@
 //! stops or stalls the queue pair. So there a bind waits until the requests before it are
 //! acknowledged. A fence waits only for reads, and so an empty read goes in between.
 
-use super::describe::Limits;
-use super::request::{Operation, Request};
+use super::checks::Limits;
+use super::request::{Request, Task};
 use super::send::SendStaging;
 use super::staging::Posted;
+use crate::backend::SendFlags;
 use crate::error::Refused;
 use crate::kinds::{RequestKind, Transport, TransportKind};
 use crate::post::Postable;
-use crate::sys;
 
 #[derive(Clone, Default)]
 pub(crate) struct BindGuard {
@@ -40,35 +40,35 @@ impl<'q> SendStaging<'q> {
     pub fn add_window_request<T: Transport, M: Postable + 'q>(
         &mut self,
         tag: u64,
-        mut operation: Operation<T>,
+        mut task: Task<T>,
         window: M,
         when: When,
     ) -> Posted<M> {
         let Limits { binds: BindGuard { is_active, safe_at }, read_depth, .. } =
             *self.staging.limits_mut();
         let can_read = T::KIND == TransportKind::Rc && read_depth > 0;
-        if is_active && can_read && operation.kind == RequestKind::Bind {
+        if is_active && can_read && task.kind == RequestKind::Bind {
             let is_idle = self.staging.queue().pending() + self.staging.len() == 0;
             if !is_idle && safe_at != self.next_id() {
-                if let Err(refused) = self.add(0, Request::empty_read().operation, (), when) {
+                if let Err(refused) = self.add(0, Request::empty_read().task, (), when) {
                     return Err(Refused::new(*refused.reason(), window.give_back()));
                 }
             }
-            operation.flags |= sys::IBV_SEND_FENCE;
+            task.flags |= SendFlags::FENCED;
         }
-        self.add(tag, operation, window, when)
+        self.add(tag, task, window, when)
     }
 
     fn add<T: Transport, M: Postable + 'q>(
         &mut self,
         tag: u64,
-        operation: Operation<T>,
+        task: Task<T>,
         memory: M,
         when: When,
     ) -> Posted<M> {
         match when {
-            When::Now => self.staging.post(tag, operation, memory, None),
-            When::WithBatch => self.staging.push(tag, operation, memory, None),
+            When::Now => self.staging.post_send(tag, task, memory),
+            When::WithBatch => self.staging.push_send(tag, task, memory, None),
         }?;
         self.staging.limits_mut().binds.safe_at = self.next_id();
         Ok(())

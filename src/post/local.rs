@@ -1,8 +1,11 @@
-//! The local side of a request: what can be posted, and how it becomes a scatter/gather list.
+//! The local side of a request: what can be posted, and which memory that names.
+#![allow(unsafe_code)]
 
+use super::staging::QueueOwner;
+use crate::backend::{Data, Piece};
 use crate::error::PostError;
-use crate::memory::{Buffer, DmaBuf, Exposed, Memory, Region, RegionKind, SgList, Window};
-use crate::sys::ibv_sge;
+use crate::memory::{Buffer, DmaBuf, Exposed, GRH_LEN, MAX_PIECE, Memory};
+use crate::memory::{Region, RegionKind, SgList, Window};
 
 /// Anything that a request can hold: memory that is [`Readable`] or [`Writable`], or a [`Window`].
 ///
@@ -48,83 +51,124 @@ pub trait Readable: Postable {}
 )]
 pub trait Writable: Postable + 'static {}
 
-pub trait Local: Sized {
+/// # Safety
+/// What `gather` gives names only memory that the result of `hold` keeps alive and registered,
+/// wherever that is moved, and to which no reference can be had meanwhile that the device's use
+/// would conflict with. Inline bytes are borrowed for as long as `Self` may live. A window is one of
+/// the queue's own queue pair, which alone could free it earlier.
+pub unsafe trait Local: Sized {
     #[doc(hidden)]
-    const INLINE: bool = false;
-
-    /// Adds this memory's elements. They stay valid wherever `self` is moved.
-    #[doc(hidden)]
-    fn gather(&self, into: &mut Gather<'_>) -> Result<(), PostError>;
+    fn gather<'m>(&'m self, how: Gather<'m>) -> Result<Gathered<'m>, PostError>;
 
     /// The form in which a slot keeps it.
     #[doc(hidden)]
     fn hold(self) -> Memory;
 
     #[doc(hidden)]
-    fn window(&self) -> Option<&Window> {
-        None
-    }
+    const IS_WINDOW: bool = false;
 }
 
 /// What the device does with the local memory.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Use {
+pub(super) enum Use {
     Read,
     /// Writes the bytes in use.
     Fill,
     /// Writes up to the capacity.
     Receive,
+    Bind,
+    Invalidate,
 }
 
-/// A scatter/gather list under construction.
+/// For which queue and which use memory is gathered.
 #[allow(missing_debug_implementations, reason = "public only for the sealed traits")]
-pub struct Gather<'s> {
-    sges: &'s mut [ibv_sge],
-    count: usize,
-    len: u64,
-    pd: usize,
+pub struct Gather<'m> {
+    /// Room for a list, as long as the queue allows.
+    list: &'m mut [Piece],
+    owner: QueueOwner,
     usage: Use,
 }
 
-impl<'s> Gather<'s> {
-    #[inline]
-    pub(super) fn new(sges: &'s mut [ibv_sge], pd: usize, usage: Use) -> Self {
-        Self { sges, count: 0, len: 0, pd, usage }
+impl<'m> Gather<'m> {
+    #[inline(always)]
+    pub(super) fn new(list: &'m mut [Piece], owner: QueueOwner, usage: Use) -> Self {
+        Self { list, owner, usage }
     }
 
-    /// Leaves out empty elements: to some devices a length of 0 means 2 GiB.
-    #[inline]
-    fn push(&mut self, sge: ibv_sge) -> Result<(), PostError> {
-        if sge.length > 0 {
-            let limit = self.sges.len() as u32;
-            *self.sges.get_mut(self.count).ok_or(PostError::TooManySges { limit })? = sge;
-            self.count += 1;
-            self.len += u64::from(sge.length);
+    #[inline(always)]
+    fn of_buffer(&self, buffer: &Buffer) -> Result<Piece, PostError> {
+        buffer.piece(self.owner.pd, self.usage == Use::Receive).ok_or(PostError::ForeignPd)
+    }
+
+    #[inline(always)]
+    fn of_region<K: RegionKind>(&self, region: &Region<K>) -> Result<Piece, PostError> {
+        if !K::WRITABLE && self.usage != Use::Read {
+            return Err(PostError::ReadOnlyMemory);
         }
-        Ok(())
+        region.piece(self.owner.pd)
     }
 
-    /// The number of bytes.
-    #[inline]
-    pub(super) fn len(&self) -> u64 {
-        self.len
-    }
-
-    #[inline]
-    pub(super) fn count(&self) -> usize {
-        self.count
-    }
-
-    #[inline]
-    pub(super) fn elements(&self) -> &[ibv_sge] {
-        &self.sges[..self.count]
+    #[inline(always)]
+    fn of_memory(&self, memory: &Memory) -> Result<Piece, PostError> {
+        match memory {
+            Memory::Buffer(buffer) => self.of_buffer(buffer),
+            Memory::ReadOnly(region) => self.of_region(region),
+            Memory::Exposed(region) => self.of_region(region),
+            Memory::DmaBuf(region) => self.of_region(region),
+            Memory::None => Ok(Piece::default()),
+            Memory::List(_) | Memory::Window(_) => Err(PostError::NotData),
+        }
     }
 }
 
-impl Local for Buffer {
+#[allow(missing_debug_implementations, reason = "public only for the sealed traits")]
+#[derive(Clone, Copy)]
+pub struct Gathered<'m> {
+    pub(super) data: Data<'m>,
+    /// The number of bytes.
+    pub(super) len: u64,
+}
+
+impl Gathered<'_> {
+    const NOTHING: Self = Self { data: Data::NONE, len: 0 };
+
+    #[inline(always)]
+    fn one(piece: Piece) -> Self {
+        Self { data: Data::One(piece), len: piece.len.into() }
+    }
+}
+
+/// A whole region, from which a page list takes its pieces.
+#[derive(Clone, Copy)]
+pub(super) struct LocalSpan {
+    address: u64,
+    len: u64,
+    key: u32,
+}
+
+impl LocalSpan {
     #[inline]
-    fn gather(&self, into: &mut Gather<'_>) -> Result<(), PostError> {
-        into.push(self.sge(into.pd, into.usage == Use::Receive).ok_or(PostError::ForeignPd)?)
+    pub fn of<K: RegionKind>(region: &Region<K>, pd: usize) -> Result<Self, PostError> {
+        Ok(Self { address: region.address(), len: region.len() as u64, key: region.local_key(pd)? })
+    }
+
+    pub fn len(self) -> u64 {
+        self.len
+    }
+
+    /// `None` unless it is inside the region.
+    #[inline(always)]
+    pub fn piece(self, offset: usize, len: u32) -> Option<Piece> {
+        let is_inside = (offset as u64).checked_add(len.into())? <= self.len;
+        is_inside.then(|| Piece { address: self.address + offset as u64, len, key: self.key })
+    }
+}
+
+// SAFETY: it keeps its slab, and has its piece of that alone.
+unsafe impl Local for Buffer {
+    #[inline(always)]
+    fn gather<'m>(&'m self, how: Gather<'m>) -> Result<Gathered<'m>, PostError> {
+        how.of_buffer(self).map(Gathered::one)
     }
 
     #[inline]
@@ -133,13 +177,11 @@ impl Local for Buffer {
     }
 }
 
-impl<K: RegionKind> Local for Region<K> {
-    #[inline]
-    fn gather(&self, into: &mut Gather<'_>) -> Result<(), PostError> {
-        if !K::WRITABLE && into.usage != Use::Read {
-            return Err(PostError::ReadOnlyMemory);
-        }
-        into.push(self.sge(into.pd)?)
+// SAFETY: it keeps its registration. The kinds that the device may write lend no references.
+unsafe impl<K: RegionKind> Local for Region<K> {
+    #[inline(always)]
+    fn gather<'m>(&'m self, how: Gather<'m>) -> Result<Gathered<'m>, PostError> {
+        how.of_region(self).map(Gathered::one)
     }
 
     #[inline]
@@ -148,12 +190,27 @@ impl<K: RegionKind> Local for Region<K> {
     }
 }
 
-impl Local for SgList {
-    fn gather(&self, into: &mut Gather<'_>) -> Result<(), PostError> {
-        self.iter().try_for_each(|piece| match piece {
-            Memory::List(_) => Err(PostError::NotData),
-            piece => piece.gather(into),
-        })
+// SAFETY: it owns its buffers and regions.
+unsafe impl Local for SgList {
+    #[inline]
+    fn gather<'m>(&'m self, how: Gather<'m>) -> Result<Gathered<'m>, PostError> {
+        /// Drivers add up a receive's pieces in 32 bits, some with a sign. No message is longer.
+        const LONGEST_RECEIVE: u64 = (MAX_PIECE - GRH_LEN) as u64;
+        let mut count = 0;
+        let mut len = 0;
+        for memory in self.iter() {
+            let mut piece = how.of_memory(memory)?;
+            if how.usage == Use::Receive {
+                piece.len = u64::from(piece.len).min(LONGEST_RECEIVE - len) as u32;
+            }
+            if piece.len > 0 {
+                let limit = how.list.len() as u32;
+                *how.list.get_mut(count).ok_or(PostError::TooManySges { limit })? = piece;
+                count += 1;
+                len += u64::from(piece.len);
+            }
+        }
+        Ok(Gathered { data: Data::List(&how.list[..count]), len })
     }
 
     #[inline]
@@ -162,17 +219,13 @@ impl Local for SgList {
     }
 }
 
-impl Local for Memory {
-    #[inline]
-    fn gather(&self, into: &mut Gather<'_>) -> Result<(), PostError> {
+// SAFETY: as for what it holds.
+unsafe impl Local for Memory {
+    #[inline(always)]
+    fn gather<'m>(&'m self, how: Gather<'m>) -> Result<Gathered<'m>, PostError> {
         match self {
-            Self::None => Ok(()),
-            Self::Buffer(buffer) => buffer.gather(into),
-            Self::ReadOnly(region) => region.gather(into),
-            Self::Exposed(region) => region.gather(into),
-            Self::DmaBuf(region) => region.gather(into),
-            Self::List(list) => list.gather(into),
-            Self::Window(_) => Err(PostError::NotData),
+            Self::List(list) => list.gather(how),
+            other => how.of_memory(other).map(Gathered::one),
         }
     }
 
@@ -182,10 +235,11 @@ impl Local for Memory {
     }
 }
 
-impl Local for () {
-    #[inline]
-    fn gather(&self, _: &mut Gather<'_>) -> Result<(), PostError> {
-        Ok(())
+// SAFETY: it names nothing.
+unsafe impl Local for () {
+    #[inline(always)]
+    fn gather<'m>(&'m self, _: Gather<'m>) -> Result<Gathered<'m>, PostError> {
+        Ok(Gathered::NOTHING)
     }
 
     #[inline]
@@ -194,17 +248,22 @@ impl Local for () {
     }
 }
 
-impl Local for Window {
-    fn gather(&self, _: &mut Gather<'_>) -> Result<(), PostError> {
-        Ok(())
+// SAFETY: `check_use` shows whose window it is, and the window keeps the range that it is to lend.
+unsafe impl Local for Window {
+    const IS_WINDOW: bool = true;
+
+    fn gather<'m>(&'m self, how: Gather<'m>) -> Result<Gathered<'m>, PostError> {
+        self.check_use(how.owner.qp_id, how.usage == Use::Invalidate)?;
+        if how.usage != Use::Bind {
+            return Ok(Gathered::NOTHING);
+        }
+        let binding = self.binding(how.owner.pd)?;
+        self.publish_key();
+        Ok(Gathered { data: Data::Window(binding), len: 0 })
     }
 
     fn hold(self) -> Memory {
         Memory::Window(self)
-    }
-
-    fn window(&self) -> Option<&Window> {
-        Some(self)
     }
 }
 
@@ -257,14 +316,12 @@ impl Writable for Region<DmaBuf> {}
 
 macro_rules! inline {
     ($([$($generics:tt)*] $type:ty),*) => {$(
-        impl<$($generics)*> Local for $type {
-            const INLINE: bool = true;
-
-            #[inline]
-            fn gather(&self, into: &mut Gather<'_>) -> Result<(), PostError> {
-                let addr = self.as_ptr().expose_provenance() as u64;
-                let length = self.len().try_into().unwrap_or(u32::MAX);
-                into.push(ibv_sge { addr, length, lkey: 0 })
+        // SAFETY: the bytes are behind a reference, and so outlive it.
+        unsafe impl<$($generics)*> Local for $type {
+            #[inline(always)]
+            fn gather<'m>(&'m self, _: Gather<'m>) -> Result<Gathered<'m>, PostError> {
+                let data = if self.is_empty() { Data::NONE } else { Data::Inline(&self[..]) };
+                Ok(Gathered { data, len: self.len() as u64 })
             }
 
             #[inline]

@@ -3,15 +3,16 @@
 use std::fmt;
 use std::marker::PhantomData;
 
-use super::describe::Limits;
+use super::checks::Limits;
+use super::request::start_of;
+use crate::backend::{Operation, Remote};
 use crate::device::AddressHandle;
 use crate::error::PostError;
 #[cfg(feature = "efa")]
 use crate::kinds::Srd;
-use crate::kinds::{Access, Connected, Reliable, RequestKind, Transport, TransportKind};
+use crate::kinds::{Access, Connected, Reliable, RequestKind, Transport};
 use crate::memory::{MAX_PIECE, Region, RegionKind};
 use crate::post::Writable;
-use crate::sys::{self, WorkRequest, ibv_send_wr, ibv_sge};
 use crate::values::RemoteSlice;
 
 /// One range of a [`PageList`]. It can have any length and any alignment.
@@ -56,8 +57,8 @@ impl Page {
 /// [`pages_done`](crate::CompletionError::pages_done) says how far it got. The pages are borrowed
 /// only for the post.
 ///
-/// Each page takes one place in the send queue until the list completes, and an empty list takes
-/// one. A list that could never fit is refused with [`TooManyPages`](PostError::TooManyPages), so
+/// Each page takes one place in the send queue until the list completes, or on SRD until that page
+/// has. An empty list takes one. A list that could never fit is refused with [`TooManyPages`](PostError::TooManyPages), so
 /// split a long one with [`chunks`](slice::chunks). Lists of half the depth keep the queue busy.
 ///
 /// ```
@@ -93,17 +94,34 @@ pub(super) struct Transfer<'p> {
     pub kind: RequestKind,
     pages: &'p [Page],
     remote: RemoteSlice,
-    imm: Option<u32>,
+    imm: Immediate,
+}
+
+/// Which pages carry an immediate.
+#[derive(Clone, Copy)]
+enum Immediate {
+    None,
+    OnLast(u32),
+    OnEach(u32),
 }
 
 impl<'p, T: Transport, K: RegionKind> PageList<'p, T, K> {
     #[inline]
     fn new(kind: RequestKind, region: Region<K>, remote: RemoteSlice, pages: &'p [Page]) -> Self {
-        // The list must have a work request, to have a result.
-        const NO_BYTES: &[Page] = &[Page::new(0, 0, 0)];
-        let pages = if pages.is_empty() { NO_BYTES } else { pages };
-        let transfer = Transfer { kind, pages, remote, imm: None };
+        let transfer = Transfer { kind, pages, remote, imm: Immediate::None };
         Self { transfer, region, destination: None, transport: PhantomData }
+    }
+
+    /// Makes every page of a write complete one of the peer's receives, with `imm`, so that the peer
+    /// can count pages as they land. The peer needs a receive for each, and an empty list tells it
+    /// nothing. This takes the place of an immediate on the last page, so on SRD no page is held back.
+    ///
+    /// A list of reads with this is refused.
+    #[inline]
+    pub fn with_imm_on_each_page(mut self, imm: u32) -> Self {
+        let is_empty = self.transfer.pages.is_empty();
+        self.transfer.imm = if is_empty { Immediate::None } else { Immediate::OnEach(imm) };
+        self
     }
 }
 
@@ -124,7 +142,7 @@ impl<'p, T: Connected, K: RegionKind> PageList<'p, T, K> {
         imm: u32,
     ) -> Self {
         let mut list = Self::write(region, remote, pages);
-        list.transfer.imm = Some(imm);
+        list.transfer.imm = Immediate::OnLast(imm);
         list
     }
 }
@@ -172,7 +190,7 @@ impl<'p, K: RegionKind> PageList<'p, Srd, K> {
         imm: u32,
     ) -> Self {
         let mut list = Self::write_to(region, remote, pages, to);
-        list.transfer.imm = Some(imm);
+        list.transfer.imm = Immediate::OnLast(imm);
         list
     }
 
@@ -202,107 +220,86 @@ impl<T: Transport, K: RegionKind> fmt::Debug for PageList<'_, T, K> {
     }
 }
 
-/// What all work requests of one list have in common.
+/// What each page of a list is checked against, and which operation it becomes.
 #[derive(Clone, Copy)]
-pub(super) struct PageTemplate {
-    opcode: sys::ibv_wr_opcode,
-    flags: u32,
+pub(super) struct PageRules {
+    is_read: bool,
+    imm: Immediate,
     longest: u32,
-    local: Span,
-    remote: Span,
-}
-
-#[derive(Clone, Copy)]
-struct Span {
-    address: u64,
-    len: u64,
-    key: u32,
-}
-
-impl Span {
-    /// The address of `len` bytes at `offset`, if they are inside.
-    #[inline]
-    fn locate(self, offset: u64, len: u64) -> Option<u64> {
-        (offset.checked_add(len)? <= self.len).then(|| self.address + offset)
-    }
+    remote: RemoteSlice,
 }
 
 impl<'p> Transfer<'p> {
-    /// There is at least one.
+    /// There is at least one, since a list must have a work request to have a result.
     pub fn pages(&self) -> &'p [Page] {
-        self.pages
+        const NO_BYTES: &[Page] = &[Page::new(0, 0, 0)];
+        if self.pages.is_empty() { NO_BYTES } else { self.pages }
     }
 
     /// Whether the last page tells the peer of others before it.
     pub fn announces_earlier_pages(&self) -> bool {
-        self.imm.is_some() && self.pages.len() > 1
+        matches!(self.imm, Immediate::OnLast(_)) && self.pages.len() > 1
     }
 
     /// Makes the checks that hold for the whole list.
     #[inline]
-    pub fn template<T: Transport, K: RegionKind>(
-        &self,
-        region: &Region<K>,
-        limits: &Limits,
-    ) -> Result<PageTemplate, PostError> {
-        let (opcode, needed) = match self.kind {
-            RequestKind::Read if limits.read_depth == 0 => return Err(PostError::ZeroReadDepth),
-            RequestKind::Read => (sys::IBV_WR_RDMA_READ, Access::READ),
-            _ => (sys::IBV_WR_RDMA_WRITE, Access::WRITE),
-        };
-        let remote = self.remote;
+    pub fn rules(&self, limits: &Limits) -> Result<PageRules, PostError> {
+        let Self { kind, remote, imm, .. } = *self;
+        let is_read = kind == RequestKind::Read;
+        if is_read && limits.read_depth == 0 {
+            return Err(PostError::ZeroReadDepth);
+        }
+        if is_read && !matches!(imm, Immediate::None) {
+            let reason = "a read carries no immediate: send one when the list has completed";
+            return Err(PostError::Unsupported { reason });
+        }
+        let needed = if is_read { Access::READ } else { Access::WRITE };
         if !remote.access().contains(needed) {
             return Err(PostError::RemoteAccessDenied { needed });
         }
-        let key = region.local_key(limits.pd)?;
-        let is_srd = matches!(T::KIND, TransportKind::Srd);
-        let longest = if is_srd { limits.srd.max_rdma_size } else { limits.max_message };
-        Ok(PageTemplate {
-            opcode,
-            flags: limits.forced_flags,
-            longest: longest.min(MAX_PIECE as u32),
-            local: Span { address: region.address(), len: region.len() as u64, key },
-            remote: Span { address: remote.address(), len: remote.len(), key: remote.key() },
-        })
-    }
-
-    /// Makes `wr` the work request that ends the list.
-    #[inline]
-    pub fn finish(&self, wr: &mut ibv_send_wr) {
-        wr.send_flags |= sys::IBV_SEND_SIGNALED;
-        if let Some(imm) = self.imm {
-            wr.opcode = sys::IBV_WR_RDMA_WRITE_WITH_IMM;
-            wr.__bindgen_anon_1.imm_data = imm.to_be();
-        }
+        Ok(PageRules { is_read, imm, longest: limits.max_rdma().min(MAX_PIECE as u32), remote })
     }
 }
 
-impl PageTemplate {
-    /// Fills in all of `wr` but its id and its links. It names nothing outside the region.
+impl PageRules {
     #[inline(always)]
-    pub fn describe(&self, page: &Page, wr: &mut ibv_send_wr, sges: &mut [ibv_sge]) -> Option<()> {
-        let length = u32::try_from(page.len).ok().filter(|&len| len <= self.longest)?;
-        let addr = self.local.locate(page.local_offset as u64, length.into())?;
-        wr.wr.rdma.remote_addr = self.remote.locate(page.remote_offset, length.into())?;
-        wr.wr.rdma.rkey = self.remote.key;
-        (wr.opcode, wr.send_flags) = (self.opcode, self.flags);
-        *sges.first_mut()? = ibv_sge { addr, length, lkey: self.local.key };
-        // To some devices a length of 0 means 2 GiB.
-        wr.set_sge_count((length > 0).into());
-        Some(())
+    pub fn imm_of_earlier_pages(self) -> Option<u32> {
+        if let Immediate::OnEach(imm) = self.imm { Some(imm) } else { None }
     }
 
-    /// Why `describe` did not take the page at `index`.
-    #[cold]
-    pub fn refusal(self, page: Page, index: usize) -> PostError {
-        let (index, len) = (index as u32, page.len as u64);
-        let outside = |span: Span, offset: u64, is_remote: bool| {
-            let (end, limit) = (offset.saturating_add(len), span.len);
-            let error = PostError::PageOutOfBounds { index, is_remote, end, limit };
-            span.locate(offset, len).is_none().then_some(error)
+    #[inline(always)]
+    pub fn imm_of_last_page(self) -> Option<u32> {
+        if let Immediate::OnLast(imm) = self.imm { Some(imm) } else { self.imm_of_earlier_pages() }
+    }
+
+    /// With the page's length. `None` if it is too long, or outside the remote slice.
+    #[inline(always)]
+    pub fn operation(self, page: &Page, imm: Option<u32>) -> Option<(Operation, u32)> {
+        let len = Some(page.len).filter(|&len| len <= self.longest as usize)? as u32;
+        if page.remote_offset.checked_add(len.into())? > self.remote.len() {
+            return None;
+        }
+        let start = start_of(self.remote);
+        let at = Remote { address: start.address + page.remote_offset, ..start };
+        let operation = match imm {
+            _ if self.is_read => Operation::Read(at),
+            Some(imm) => Operation::WriteWithImm(at, imm),
+            None => Operation::Write(at),
         };
-        outside(self.local, page.local_offset as u64, false)
-            .or(outside(self.remote, page.remote_offset, true))
+        Some((operation, len))
+    }
+
+    /// Why the page at `index` was not taken, from a region of `local_len` bytes.
+    #[cold]
+    pub fn refusal(self, page: Page, index: usize, local_len: u64) -> PostError {
+        let len = page.len as u64;
+        let outside = |limit: u64, offset: u64, is_remote: bool| {
+            let end = offset.saturating_add(len);
+            let error = PostError::PageOutOfBounds { index: index as u32, is_remote, end, limit };
+            offset.checked_add(len).is_none_or(|end| end > limit).then_some(error)
+        };
+        outside(local_len, page.local_offset as u64, false)
+            .or(outside(self.remote.len(), page.remote_offset, true))
             .unwrap_or(PostError::MessageTooLong { len, limit: self.longest })
     }
 }

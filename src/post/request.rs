@@ -3,13 +3,13 @@
 use std::fmt;
 use std::marker::PhantomData;
 
+use crate::backend::{Operation, Remote, SendFlags};
 use crate::device::AddressHandle;
 #[cfg(feature = "efa")]
 use crate::kinds::Srd;
 use crate::kinds::{Access, Connected, Connectionless, Rc, Reliable, RequestKind, Transport};
 use crate::memory::{Exposed, Region, Window};
 use crate::post::{Postable, Readable, Writable};
-use crate::sys;
 use crate::values::RemoteSlice;
 
 /// One operation for the send queue of transport `T`, holding the memory `M`.
@@ -33,55 +33,63 @@ use crate::values::RemoteSlice;
 #[doc(alias = "ibv_send_wr")]
 #[must_use = "a request does nothing until it is posted"]
 pub struct Request<T: Transport, M: Postable> {
-    pub(super) operation: Operation<T>,
+    pub(super) task: Task<T>,
     pub(super) memory: M,
     pub(super) destination: Option<AddressHandle>,
 }
 
 /// The part of a request that owns nothing.
-pub(super) struct Operation<T> {
+pub(super) struct Task<T> {
     pub kind: RequestKind,
-    pub opcode: sys::ibv_wr_opcode,
-    pub flags: u32,
-    /// Immediate data in network order, or a key to invalidate.
-    pub extra: u32,
-    pub target: Target,
+    pub operation: Operation,
+    pub flags: SendFlags,
+    /// The range that a read, a write or an atomic must stay within.
+    pub remote: RemoteSlice,
     /// The user can wait for this request's completion until a later request has one.
     pub may_be_unsignaled: bool,
     transport: PhantomData<T>,
 }
 
-#[derive(Clone, Copy)]
-pub(super) enum Target {
-    None,
-    Range { remote: RemoteSlice, needs: Access },
-    Word { remote: RemoteSlice, compare_add: u64, swap: u64 },
+#[inline(always)]
+pub(super) fn start_of(slice: RemoteSlice) -> Remote {
+    Remote { address: slice.address(), key: slice.key() }
 }
 
 impl<T: Transport, M: Postable> Request<T, M> {
     #[inline]
-    fn new(kind: RequestKind, opcode: sys::ibv_wr_opcode, memory: M) -> Self {
-        let (flags, extra, target, transport) = (0, 0, Target::None, PhantomData);
-        let operation =
-            Operation { kind, opcode, flags, extra, target, may_be_unsignaled: false, transport };
-        Self { operation, memory, destination: None }
+    fn new(kind: RequestKind, operation: Operation, memory: M) -> Self {
+        Self::within(RemoteSlice::NOWHERE, kind, operation, memory)
     }
 
     #[inline]
-    fn with_extra(mut self, opcode: sys::ibv_wr_opcode, extra: u32) -> Self {
-        (self.operation.opcode, self.operation.extra) = (opcode, extra);
-        self
+    fn within(remote: RemoteSlice, kind: RequestKind, operation: Operation, memory: M) -> Self {
+        let flags = SendFlags::empty();
+        let task = Task {
+            kind,
+            operation,
+            flags,
+            remote,
+            may_be_unsignaled: false,
+            transport: PhantomData,
+        };
+        Self { task, memory, destination: None }
     }
 
     #[inline]
-    fn with_flag(mut self, flag: u32) -> Self {
-        self.operation.flags |= flag;
-        self
+    fn new_write(memory: M, remote: RemoteSlice, imm: Option<u32>) -> Self {
+        let at = start_of(remote);
+        let operation = imm.map_or(Operation::Write(at), |imm| Operation::WriteWithImm(at, imm));
+        Self::within(remote, RequestKind::Write, operation, memory)
     }
 
     #[inline]
-    fn with_target(mut self, target: Target) -> Self {
-        self.operation.target = target;
+    fn new_read(memory: M, remote: RemoteSlice) -> Self {
+        Self::within(remote, RequestKind::Read, Operation::Read(start_of(remote)), memory)
+    }
+
+    #[inline]
+    fn with_flag(mut self, flag: SendFlags) -> Self {
+        self.task.flags |= flag;
         self
     }
 
@@ -95,16 +103,16 @@ impl<T: Transport, M: Postable> Request<T, M> {
     #[doc(alias = "IBV_SEND_SOLICITED")]
     #[inline]
     pub fn solicited(self) -> Self {
-        let Operation { kind, opcode, .. } = self.operation;
-        let received = kind == RequestKind::Send || opcode == sys::IBV_WR_RDMA_WRITE_WITH_IMM;
-        self.with_flag(if received { sys::IBV_SEND_SOLICITED } else { 0 })
+        let is_received = self.task.kind == RequestKind::Send
+            || matches!(self.task.operation, Operation::WriteWithImm(..));
+        self.with_flag(if is_received { SendFlags::SOLICITED } else { SendFlags::empty() })
     }
 
     /// Inside a [batch](crate::SendBatch), completes this request without waiting for the last.
     #[doc(alias = "IBV_SEND_SIGNALED")]
     #[inline]
     pub fn signaled(self) -> Self {
-        self.with_flag(sys::IBV_SEND_SIGNALED)
+        self.with_flag(SendFlags::SIGNALED)
     }
 }
 
@@ -117,7 +125,7 @@ impl<T: Transport, M: Postable<Returned = ()>> Request<T, M> {
     /// and when nothing could close the run later: on UD, or if the peer accepts no RDMA writes.
     #[inline]
     pub fn unsignaled(mut self) -> Self {
-        self.operation.may_be_unsignaled = true;
+        self.task.may_be_unsignaled = true;
         self
     }
 }
@@ -127,29 +135,28 @@ impl<T: Connected, M: Readable> Request<T, M> {
     #[doc(alias = "IBV_WR_SEND")]
     #[inline]
     pub fn send(memory: M) -> Self {
-        Self::new(RequestKind::Send, sys::IBV_WR_SEND, memory)
+        Self::new(RequestKind::Send, Operation::Send, memory)
     }
 
     /// A send whose receiver also gets `imm`.
     #[doc(alias = "IBV_WR_SEND_WITH_IMM")]
     #[inline]
     pub fn send_with_imm(memory: M, imm: u32) -> Self {
-        Self::send(memory).with_extra(sys::IBV_WR_SEND_WITH_IMM, imm.to_be())
+        Self::new(RequestKind::Send, Operation::SendWithImm(imm), memory)
     }
 
     /// Writes `memory` to the start of `remote`. The peer is not told.
     #[doc(alias = "IBV_WR_RDMA_WRITE")]
     #[inline]
     pub fn write(memory: M, remote: RemoteSlice) -> Self {
-        let target = Target::Range { remote, needs: Access::WRITE };
-        Self::new(RequestKind::Write, sys::IBV_WR_RDMA_WRITE, memory).with_target(target)
+        Self::new_write(memory, remote, None)
     }
 
     /// A write that also completes the peer's next receive, with `imm`.
     #[doc(alias = "IBV_WR_RDMA_WRITE_WITH_IMM")]
     #[inline]
     pub fn write_with_imm(memory: M, remote: RemoteSlice, imm: u32) -> Self {
-        Self::write(memory, remote).with_extra(sys::IBV_WR_RDMA_WRITE_WITH_IMM, imm.to_be())
+        Self::new_write(memory, remote, Some(imm))
     }
 }
 
@@ -158,7 +165,7 @@ impl<T: Reliable, M: Readable> Request<T, M> {
     #[doc(alias = "IBV_WR_SEND_WITH_INV")]
     #[inline]
     pub fn send_with_invalidate(memory: M, lent: RemoteSlice) -> Self {
-        Self::send(memory).with_extra(sys::IBV_WR_SEND_WITH_INV, lent.key())
+        Self::new(RequestKind::Send, Operation::SendWithInvalidate(lent.key()), memory)
     }
 }
 
@@ -170,8 +177,7 @@ impl<T: Reliable, M: Writable> Request<T, M> {
     #[doc(alias = "IBV_WR_RDMA_READ")]
     #[inline]
     pub fn read(memory: M, remote: RemoteSlice) -> Self {
-        let target = Target::Range { remote, needs: Access::READ };
-        Self::new(RequestKind::Read, sys::IBV_WR_RDMA_READ, memory).with_target(target)
+        Self::new_read(memory, remote)
     }
 
     /// Replaces the first word of `remote` with `new` if it equals `expected`. The 8 bytes of
@@ -179,16 +185,16 @@ impl<T: Reliable, M: Writable> Request<T, M> {
     #[doc(alias = "IBV_WR_ATOMIC_CMP_AND_SWP")]
     #[inline]
     pub fn compare_swap(old: M, remote: RemoteSlice, expected: u64, new: u64) -> Self {
-        let target = Target::Word { remote, compare_add: expected, swap: new };
-        Self::new(RequestKind::CompareSwap, sys::IBV_WR_ATOMIC_CMP_AND_SWP, old).with_target(target)
+        let operation = Operation::CompareSwap { word: start_of(remote), expected, new };
+        Self::within(remote, RequestKind::CompareSwap, operation, old)
     }
 
     /// Adds to the first word of `remote`. The 8 bytes of `old` get the value that it had.
     #[doc(alias = "IBV_WR_ATOMIC_FETCH_AND_ADD")]
     #[inline]
     pub fn fetch_add(old: M, remote: RemoteSlice, add: u64) -> Self {
-        let target = Target::Word { remote, compare_add: add, swap: 0 };
-        Self::new(RequestKind::FetchAdd, sys::IBV_WR_ATOMIC_FETCH_AND_ADD, old).with_target(target)
+        let operation = Operation::FetchAdd { word: start_of(remote), add };
+        Self::within(remote, RequestKind::FetchAdd, operation, old)
     }
 }
 
@@ -197,7 +203,7 @@ impl<T: Reliable, M: Postable> Request<T, M> {
     #[doc(alias = "IBV_SEND_FENCE")]
     #[inline]
     pub fn fenced(self) -> Self {
-        self.with_flag(sys::IBV_SEND_FENCE)
+        self.with_flag(SendFlags::FENCED)
     }
 }
 
@@ -206,15 +212,13 @@ impl<T: Connected> Request<T, Window> {
     #[doc(alias("IBV_WR_BIND_MW", "ibv_bind_mw"))]
     pub fn bind(mut window: Window, range: Region<Exposed>, access: Access) -> Self {
         window.want(Some((range, access)));
-        Self::new(RequestKind::Bind, sys::IBV_WR_BIND_MW, window)
+        Self::new(RequestKind::Bind, Operation::Bind, window)
     }
 
     /// Ends the loan. Once this has completed, the peer cannot reach the range.
     #[doc(alias = "IBV_WR_LOCAL_INV")]
     pub fn invalidate(window: Window) -> Self {
-        let key = window.key();
-        let opcode = sys::IBV_WR_LOCAL_INV;
-        Self::new(RequestKind::Invalidate, opcode, window).with_extra(opcode, key)
+        Self::new(RequestKind::Invalidate, Operation::Invalidate(window.key()), window)
     }
 }
 
@@ -222,13 +226,13 @@ impl<T: Connectionless, M: Readable> Request<T, M> {
     /// Sends `memory` as a datagram: at most one MTU on UD, and the port's largest message on SRD.
     #[inline]
     pub fn send_to(memory: M, to: &AddressHandle) -> Self {
-        Self::new(RequestKind::Send, sys::IBV_WR_SEND, memory).with_destination(to)
+        Self::new(RequestKind::Send, Operation::Send, memory).with_destination(to)
     }
 
     /// A datagram whose receiver also gets `imm`.
     #[inline]
     pub fn send_to_with_imm(memory: M, to: &AddressHandle, imm: u32) -> Self {
-        Self::send_to(memory, to).with_extra(sys::IBV_WR_SEND_WITH_IMM, imm.to_be())
+        Self::new(RequestKind::Send, Operation::SendWithImm(imm), memory).with_destination(to)
     }
 }
 
@@ -239,9 +243,7 @@ impl<M: Readable> Request<Srd, M> {
     #[doc(alias = "ibv_wr_rdma_write")]
     #[inline]
     pub fn write_to(memory: M, remote: RemoteSlice, to: &AddressHandle) -> Self {
-        let write = Self::new(RequestKind::Write, sys::IBV_WR_RDMA_WRITE, memory);
-        let target = Target::Range { remote, needs: Access::WRITE };
-        write.with_target(target).with_destination(to)
+        Self::new_write(memory, remote, None).with_destination(to)
     }
 
     /// A write that also completes one of the peer's receives, with `imm`. That tells of this
@@ -249,7 +251,7 @@ impl<M: Readable> Request<Srd, M> {
     #[doc(alias = "ibv_wr_rdma_write_imm")]
     #[inline]
     pub fn write_to_with_imm(memory: M, remote: RemoteSlice, to: &AddressHandle, imm: u32) -> Self {
-        Self::write_to(memory, remote, to).with_extra(sys::IBV_WR_RDMA_WRITE_WITH_IMM, imm.to_be())
+        Self::new_write(memory, remote, Some(imm)).with_destination(to)
     }
 }
 
@@ -260,9 +262,7 @@ impl<M: Writable> Request<Srd, M> {
     #[doc(alias = "ibv_wr_rdma_read")]
     #[inline]
     pub fn read_from(memory: M, remote: RemoteSlice, from: &AddressHandle) -> Self {
-        let read = Self::new(RequestKind::Read, sys::IBV_WR_RDMA_READ, memory);
-        let target = Target::Range { remote, needs: Access::READ };
-        read.with_target(target).with_destination(from)
+        Self::new_read(memory, remote).with_destination(from)
     }
 }
 
@@ -270,20 +270,19 @@ impl Request<Rc, ()> {
     /// The signaled write that ends a run of unsignaled sends. Having no bytes, it needs no key,
     /// on RC and UC alike.
     pub(super) fn empty_write() -> Self {
-        let target = Target::Range { remote: RemoteSlice::NOWHERE, needs: Access::NONE };
-        Self::new(RequestKind::Signal, sys::IBV_WR_RDMA_WRITE, ()).with_target(target).signaled()
+        Self::new(RequestKind::Signal, Operation::Write(start_of(RemoteSlice::NOWHERE)), ())
+            .signaled()
     }
 
     /// The same as a read, for a fence to wait for.
     pub(super) fn empty_read() -> Self {
-        let mut request = Self::empty_write();
-        request.operation.opcode = sys::IBV_WR_RDMA_READ;
-        request
+        Self::new(RequestKind::Signal, Operation::Read(start_of(RemoteSlice::NOWHERE)), ())
+            .signaled()
     }
 }
 
 impl<T: Transport, M: Postable> fmt::Debug for Request<T, M> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Request({} on {})", self.operation.kind, T::KIND)
+        write!(f, "Request({} on {})", self.task.kind, T::KIND)
     }
 }

@@ -3,30 +3,30 @@
 use super::binds::When;
 use super::request::Request;
 use super::staging::{Posted, Staging, Untaken, WorkQueue};
+use crate::backend::{SendFlags, SendWriter};
 use crate::error::{Error, ErrorKind, PostError, Refused, Result};
 use crate::kinds::Transport;
 use crate::memory::{Region, RegionKind};
 use crate::post::{PageList, Postable};
-use crate::sys::{self, SendProvider, ibv_send_wr};
 
 pub(crate) struct SendQueue {
-    queue: WorkQueue<ibv_send_wr>,
+    queue: WorkQueue<SendWriter>,
     /// A signaled write of no bytes can complete trailing unsignaled sends.
     can_post_empty_write: bool,
 }
 
 /// Staged requests of a send queue.
 pub(super) struct SendStaging<'q> {
-    pub staging: Staging<'q, SendProvider<'q>>,
+    pub staging: Staging<'q, SendWriter>,
     can_post_empty_write: bool,
 }
 
 impl SendQueue {
-    pub fn new(queue: WorkQueue<ibv_send_wr>) -> Self {
+    pub fn new(queue: WorkQueue<SendWriter>) -> Self {
         Self { queue, can_post_empty_write: false }
     }
 
-    pub fn work_queue(&mut self) -> &mut WorkQueue<ibv_send_wr> {
+    pub fn work_queue(&mut self) -> &mut WorkQueue<SendWriter> {
         &mut self.queue
     }
 
@@ -39,40 +39,38 @@ impl SendQueue {
     }
 
     #[inline]
-    pub(super) fn begin<'q>(&'q mut self, qp: &'q mut sys::Qp) -> SendStaging<'q> {
+    pub(super) fn begin(&mut self) -> SendStaging<'_> {
         let can_post_empty_write = self.can_post_empty_write;
-        SendStaging { staging: self.queue.begin(SendProvider(qp)), can_post_empty_write }
+        SendStaging { staging: self.queue.begin(), can_post_empty_write }
     }
 
     #[inline(always)]
     pub fn post<T: Transport, M: Postable>(
         &mut self,
-        qp: &mut sys::Qp,
         tag: u64,
         request: Request<T, M>,
     ) -> Posted<M> {
-        let Request { mut operation, memory, destination } = request;
-        if !(operation.may_be_unsignaled && self.has_room_for_unsignaled()) {
-            operation.flags |= sys::IBV_SEND_SIGNALED;
+        let Request { mut task, memory, destination } = request;
+        if !(task.may_be_unsignaled && self.has_room_for_unsignaled()) {
+            task.flags |= SendFlags::SIGNALED;
         }
-        if memory.window().is_some() {
-            return self.begin(qp).add_window_request(tag, operation, memory, When::Now);
+        if M::IS_WINDOW {
+            return self.begin().add_window_request(tag, task, memory, When::Now);
         }
-        self.queue.begin(SendProvider(qp)).post(tag, operation, memory, destination)
+        self.queue.post_send(tag, task, memory, destination)
     }
 
     #[inline]
     pub fn post_pages<T: Transport, K: RegionKind>(
         &mut self,
-        qp: &mut sys::Qp,
         tag: u64,
         list: PageList<'_, T, K>,
     ) -> Result<(), Refused<Region<K>>> {
-        let posted = self.queue.begin(SendProvider(qp)).post_pages(tag, list);
+        let posted = self.queue.post_pages(tag, list);
         // A list can need the places of unsignaled requests, which only a later request frees.
         posted.inspect_err(|refused| {
             if *refused.reason() == PostError::QueueFull {
-                let _ = self.end_unsignaled_run(qp);
+                let _ = self.end_unsignaled_run();
             }
         })
     }
@@ -91,8 +89,8 @@ impl SendQueue {
     }
 
     /// Makes sure that every request posted so far will get its result.
-    pub fn end_unsignaled_run(&mut self, qp: &mut sys::Qp) -> Result<()> {
-        self.begin(qp).end_unsignaled_run()
+    pub fn end_unsignaled_run(&mut self) -> Result<()> {
+        self.begin().end_unsignaled_run()
     }
 }
 
@@ -100,7 +98,7 @@ impl SendStaging<'_> {
     /// Signals the last staged request, and posts them all.
     #[inline]
     pub fn submit(&mut self) -> Result<(), Untaken> {
-        let posted = self.staging.submit(|last| last.send_flags |= sys::IBV_SEND_SIGNALED);
+        let posted = self.staging.submit();
         // The signaled one is among the untaken. If nothing can stand in for it, a later post does.
         posted.inspect_err(|_| _ = self.end_unsignaled_run())
     }
@@ -116,6 +114,6 @@ impl SendStaging<'_> {
                 later one. Post another send, or reset the queue pair";
             return Err(Error::new(ErrorKind::Busy, message));
         }
-        Ok(self.staging.post(0, Request::empty_write().operation, (), None)?)
+        Ok(self.staging.post_send(0, Request::empty_write().task, ())?)
     }
 }

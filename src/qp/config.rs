@@ -206,7 +206,7 @@ fn check_srq(pd: &Pd, srq: &SharedSrq, transport: TransportKind, raw: bool) -> R
         ))
     } else if srq.transport != transport {
         Err(Error::invalid(format!("the SRQ was made for {}", srq.transport)))
-    } else if !Arc::ptr_eq(&srq.handle.parents().0, &pd.handle) {
+    } else if !Arc::ptr_eq(&srq.handle.handle().parents().0, &pd.handle) {
         Err(Error::invalid("the SRQ belongs to another protection domain"))
     } else {
         Ok(())

@@ -7,13 +7,14 @@ use super::config::check_config;
 use super::core::Core;
 use super::lifecycle::Lifecycle;
 use super::queues::Queues;
+use crate::backend::{Backend, ProviderQp, Surroundings, check_environment};
 use crate::cq::{CqHandle, Reservation, SrqShare};
-use crate::device::{Object, OrphanedCompletion, Pd};
+use crate::device::{Object, Pd};
 use crate::error::{Error, ErrorKind, Result};
 use crate::kinds::{Mode, QpState, Raw, Reset, Transport, TransportKind};
 use crate::qp::{Qp, QpConfig, QpInfo};
 use crate::srq::SharedSrq;
-use crate::sys::{self, Errno, ibv_qp_cap};
+use crate::sys::{Errno, ibv_qp_cap};
 
 /// A checked config, with its room in the CQs.
 pub(crate) struct Plan {
@@ -69,6 +70,43 @@ impl Pd {
     }
 }
 
+/// A queue is driven either by this library or by the provider, and so are all that share a CQ.
+fn check_backends(
+    send_cq: &CqHandle,
+    recv_cq: &CqHandle,
+    srq: Option<&SharedSrq>,
+    is_raw: bool,
+) -> Result<()> {
+    let backend = send_cq.provider_cq().backend();
+    let others = [
+        ("receive CQ", Some(recv_cq.provider_cq().backend())),
+        ("SRQ", srq.map(|srq| srq.handle.backend())),
+    ];
+    for (what, other) in others {
+        if let Some(other) = other.filter(|&other| other != backend) {
+            return Err(Error::invalid(format!(
+                "its CQ has the back end {backend}, and its {what} has {other}. Make both from one \
+                 `Device::with_backend`"
+            )));
+        }
+    }
+    if is_raw {
+        require_verbs(backend, "a raw queue pair")?;
+    }
+    if backend == Backend::Mlx5 { check_environment() } else { Ok(()) }
+}
+
+fn require_verbs(backend: Backend, what: &str) -> Result<()> {
+    if backend == Backend::Verbs {
+        return Ok(());
+    }
+    let message = format!(
+        "the CQ has the back end {backend}, and cannot take {what}, which the provider drives. \
+         Give it a CQ from `device.with_backend(Backend::Verbs)`"
+    );
+    Err(Error::new(ErrorKind::Unsupported, message))
+}
+
 impl Plan {
     pub fn new(
         pd: &Pd,
@@ -78,11 +116,14 @@ impl Plan {
         is_raw: bool,
     ) -> Result<Self> {
         let info = check_config(pd, &config, transport, is_raw)?;
-        let (send_cq, recv_cq) = (cq.clone(), config.recv_cq.unwrap_or_else(|| cq.clone()));
+        let send_cq = cq.clone();
+        let recv_cq = config.recv_cq.unwrap_or_else(|| cq.clone());
         pd.device.require_same(send_cq.device(), "CQ")?;
         pd.device.require_same(recv_cq.device(), "receive CQ")?;
+        check_backends(&send_cq, &recv_cq, config.srq.as_deref(), is_raw)?;
 
-        let (sends, receives) = (u64::from(info.send_depth), u64::from(info.recv_depth));
+        let sends = u64::from(info.send_depth);
+        let receives = u64::from(info.recv_depth);
         let reserve = |cq: &CqHandle, entries: u64, what: &str| {
             cq.reserve(entries, is_raw, what).map(|reservation| (cq.clone(), reservation))
         };
@@ -101,14 +142,18 @@ impl Plan {
         Ok(Self { pd: pd.clone(), transport, is_raw, is_ours: true, info, reservations, srq })
     }
 
-    pub fn parents(&self) -> sys::QpParents {
-        let c_handle = |position: usize| self.reservations[position].0.c_handle().clone();
-        sys::QpParents {
+    pub fn surroundings(&self) -> Surroundings {
+        let cq_at = |position: usize| self.reservations[position].0.provider_cq().clone();
+        Surroundings {
             pd: self.pd.handle.clone(),
-            send_cq: c_handle(0),
-            recv_cq: c_handle(self.reservations.len() - 1),
+            send_cq: cq_at(0),
+            recv_cq: cq_at(self.reservations.len() - 1),
             srq: self.srq.as_ref().map(|(srq, _)| srq.handle.clone()),
         }
+    }
+
+    pub fn check_adoption(&self) -> Result<()> {
+        require_verbs(self.surroundings().send_cq.backend(), "an adopted queue pair")
     }
 
     /// Whether a stale completion could be taken for one of this QP.
@@ -116,7 +161,7 @@ impl Plan {
         self.reservations.iter().any(|(cq, _)| cq.qp_numbers().is_held(qp_num))
     }
 
-    pub fn into_core(self, handle: sys::Qp, granted_send_sge: u32) -> Box<Core> {
+    pub fn into_core(self, handle: ProviderQp, granted_send_sge: u32) -> Box<Core> {
         Box::new(Core {
             addressing: Addressing::new(
                 self.pd.clone(),
@@ -148,23 +193,14 @@ impl Plan {
         }
     }
 
-    fn create_with_fresh_number(&mut self, exact_inline: bool) -> Result<(sys::Qp, ibv_qp_cap)> {
-        let numbers = self.reservations[0].0.qp_numbers().clone();
-        let orphaned = self.pd.device.quirks().orphaned_completion;
-        let _no_polls =
-            (orphaned == OrphanedCompletion::FailsThePoll).then(|| numbers.lock_creation());
-        // Held, so that the driver cannot offer the same numbers again.
-        let mut passed_over: Vec<sys::Qp> = Vec::new();
-        loop {
-            let (handle, granted) = self.create_handle(exact_inline)?;
-            if !self.number_is_stale(handle.number()) {
-                return Ok((handle, granted));
-            }
-            passed_over.push(handle);
-        }
+    fn create_with_fresh_number(&mut self, exact_inline: bool) -> Result<(ProviderQp, ibv_qp_cap)> {
+        let sets: Vec<_> =
+            self.reservations.iter().map(|(cq, _)| cq.qp_numbers().clone()).collect();
+        let is_held = |(qp, _): &(ProviderQp, _)| sets.iter().any(|set| set.is_held(qp.number()));
+        sets[0].create_unheld(|| self.create_handle(exact_inline), is_held)
     }
 
-    fn try_handle(&self, info: QpInfo) -> Result<(sys::Qp, ibv_qp_cap), Errno> {
+    fn try_handle(&self, info: QpInfo) -> Result<(ProviderQp, ibv_qp_cap), Errno> {
         let header =
             if self.is_raw || self.srq.is_some() { 0 } else { self.transport.header_sges() };
         let cap = ibv_qp_cap {
@@ -176,14 +212,14 @@ impl Plan {
             max_inline_data: info.max_inline,
         };
         if self.transport == TransportKind::Srd {
-            return super::srd::create(&self.pd, &self.parents(), cap);
+            return super::srd::create(&self.pd, &self.surroundings(), cap);
         }
-        sys::Qp::create(&self.parents(), self.transport.code(), cap)
+        ProviderQp::create(&self.surroundings(), self.transport.code(), cap)
     }
 
     /// Providers have limits that no attribute gives, and refuse with a bare EINVAL. So the setting
     /// at fault is found by trying.
-    fn create_handle(&mut self, exact_inline: bool) -> Result<(sys::Qp, ibv_qp_cap)> {
+    fn create_handle(&mut self, exact_inline: bool) -> Result<(ProviderQp, ibv_qp_cap)> {
         let info = self.info;
         let bytes = Object::queue_bytes(info.send_depth, info.max_send_sge, info.max_inline)
             + Object::queue_bytes(info.recv_depth, info.max_recv_sge, 0);

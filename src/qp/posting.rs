@@ -30,10 +30,11 @@ impl<S: State, T: Transport> Qp<S, T> {
     where
         S: CanReceive,
     {
-        self.core.queues.recv_batch().post(tag, memory)
+        self.core.queues.post_recv(tag, memory)
     }
 
-    /// Posts any [`Request`] of this transport. It never blocks, and allocates nothing.
+    /// Posts any [`Request`] of this transport. It never blocks, and allocates nothing but for the
+    /// first list on SRD.
     ///
     /// # Errors
     /// A [`PostError`](crate::PostError), such as a full queue, with the request's memory.
@@ -140,6 +141,15 @@ impl<S: State, T: Transport> Qp<S, T> {
         T: Connected,
     {
         self.core.queues.alloc_window()
+    }
+
+    /// The most places of the send queue that one [bind](Request::bind) takes. It is 1, except where
+    /// an empty read must [go before it](Window#on-soft-roce).
+    pub fn places_of_a_bind(&self) -> u32
+    where
+        T: Connected,
+    {
+        1 + u32::from(self.core.quirks().repeats_binds)
     }
 
     /// Posts [`Request::send_to`].

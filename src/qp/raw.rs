@@ -1,10 +1,11 @@
 //! Posting C's work requests as they are.
 #![allow(unsafe_code)]
 
+use crate::backend::RawFailure;
 use crate::error::{PostError, Refused};
 use crate::kinds::{CanReceive, Is, Raw, Rts, State, Transport};
 use crate::qp::Qp;
-use crate::sys::{Provider, ibv_recv_wr, ibv_send_wr};
+use crate::sys::{Errno, ibv_recv_wr, ibv_send_wr};
 
 /// # Posting in C's form
 impl<S: State, T: Transport> Qp<S, T, Raw> {
@@ -46,9 +47,8 @@ impl<S: State, T: Transport> Qp<S, T, Raw> {
     where
         S: Is<Rts>,
     {
-        self.require_usable(list)?;
-        // SAFETY: passed on from the caller; `&mut self` keeps the QP alive and unmodified.
-        unsafe { post(self.core.queues.send_provider(), list) }
+        // SAFETY: passed on from the caller. A raw queue pair has the verbs, and no writers.
+        unsafe { self.core.queues.post_send_raw(list) }.map_err(refusal)
     }
 
     /// As [`post_send_raw`](Self::post_send_raw), for receives. On UD each needs 40 bytes in front
@@ -65,29 +65,15 @@ impl<S: State, T: Transport> Qp<S, T, Raw> {
     where
         S: CanReceive,
     {
-        self.require_usable(list)?;
         // SAFETY: as above.
-        unsafe { post(self.core.queues.recv_provider(), list) }
-    }
-
-    #[inline]
-    fn require_usable<W>(&self, list: *mut W) -> Result<(), Refused<*mut W>> {
-        self.core
-            .queues
-            .handle_is_usable()
-            .then_some(())
-            .ok_or_else(|| Refused::new(PostError::Forked, list))
+        unsafe { self.core.queues.post_recv_raw(list) }.map_err(refusal)
     }
 }
 
-/// # Safety
-/// As `Provider::post`.
-#[inline]
-unsafe fn post<P: Provider>(
-    mut provider: P,
-    list: *mut P::Request,
-) -> Result<(), Refused<*mut P::Request>> {
-    // SAFETY: passed on from the caller.
-    unsafe { provider.post(list) }
-        .map_err(|failure| Refused::new(PostError::Driver(failure.errno.0), failure.first_refused))
+#[cold]
+fn refusal<W>(failure: RawFailure<W>) -> Refused<*mut W> {
+    let RawFailure { errno, first_refused } = failure;
+    let reason =
+        if errno == Errno::FORKED { PostError::Forked } else { PostError::Driver(errno.0) };
+    Refused::new(reason, first_refused)
 }

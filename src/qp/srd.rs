@@ -2,11 +2,12 @@
 
 use std::sync::Arc;
 
+use crate::backend::{ProviderQp, Surroundings};
 use crate::device::Pd;
 use crate::error::{Error, ErrorKind, Result};
 #[cfg(feature = "efa")]
 use crate::kinds::{Access, Srd, State};
-use crate::sys::{self, Efa, Errno, SrdFeatures, ibv_qp_cap};
+use crate::sys::{Efa, Errno, SrdFeatures, ibv_qp_cap};
 
 /// What SRD can do on the device of `pd`, or why that has no SRD.
 pub(super) fn features(pd: &Pd) -> Result<SrdFeatures> {
@@ -31,13 +32,13 @@ pub(super) fn check(pd: &Pd, is_raw: bool) -> Result<()> {
 
 pub(super) fn create(
     pd: &Pd,
-    parents: &sys::QpParents,
+    around: &Surroundings,
     cap: ibv_qp_cap,
-) -> Result<(sys::Qp, ibv_qp_cap), Errno> {
+) -> Result<(ProviderQp, ibv_qp_cap), Errno> {
     // Requests without bytes name this buffer, since EFA wants a valid key even of them.
     let buffer = pd.alloc(1).map_err(|error| Errno(error.os_error().unwrap_or(libc::ENOMEM)))?;
-    let element = buffer.sge(pd.id(), true).ok_or(Errno(libc::EINVAL))?;
-    sys::Qp::create_srd(parents, cap, element, Arc::new(buffer))
+    let byte = buffer.piece(pd.id(), true).ok_or(Errno(libc::EINVAL))?;
+    ProviderQp::create_srd(around, cap, byte, Arc::new(buffer))
 }
 
 #[cfg(feature = "efa")]
@@ -45,7 +46,8 @@ impl<S: State> super::Qp<S, Srd> {
     /// Which of [`Access::READ`] and [`Access::WRITE`] it can post. That depends on the instance
     /// type, and for writes also on the version of rdma-core. Sends always work.
     pub fn rdma_operations(&self) -> Access {
-        let (features, mut operations) = (features(self.pd()).unwrap_or_default(), Access::NONE);
+        let features = features(self.pd()).unwrap_or_default();
+        let mut operations = Access::NONE;
         operations.set(Access::READ, features.reads);
         operations.set(Access::WRITE, features.writes);
         operations

@@ -1,13 +1,14 @@
 //! Dropping a queue pair, which may have to outlive its owner until its CQs are drained.
+//! `cq/teardown` has the stages that it then goes through.
 #![allow(unsafe_code)]
 
 use std::mem::{self, ManuallyDrop};
 use std::ops::{Deref, DerefMut};
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 use super::core::Core;
-use crate::device::OrphanedCompletion;
-use crate::queue::InFlight;
+use crate::cq::AwaitsDrain;
+use crate::wait::lock;
 
 /// The user's hold on a `Core`.
 pub(crate) struct OwnedCore(ManuallyDrop<Box<Core>>);
@@ -37,16 +38,14 @@ impl DerefMut for OwnedCore {
 impl Drop for OwnedCore {
     fn drop(&mut self) {
         // A forked child leaves its parent's queue pair alone.
-        if !self.queues.handle_is_usable() {
+        if !self.queues.is_usable() {
             return;
         }
         // SAFETY: the field is not used again.
         let mut core = unsafe { ManuallyDrop::take(&mut self.0) };
-        let must_drain = match core.quirks().orphaned_completion {
-            OrphanedCompletion::Harmless => false,
-            OrphanedCompletion::FailsThePoll => core.queues.may_have_completions(),
-            OrphanedCompletion::ReadsFreedMemory => core.queues.is_open(),
-        };
+        let habits = core.addressing.device().teardown_habits();
+        let must_drain =
+            habits.must_drain(core.queues.is_open(), core.queues.may_have_completions());
         if must_drain || core.queues.holds_srq_receives() {
             if core.stop().is_ok() || must_drain {
                 destroy_after_drain(core);
@@ -58,38 +57,34 @@ impl Drop for OwnedCore {
     }
 }
 
-/// Gives a queue pair in ERR to the pollers of its CQs. The last to finish destroys it.
-fn destroy_after_drain(mut core: Box<Core>) {
-    core.queues.shrink_to_in_flight();
-    let (core, mut waits) = (Arc::<Core>::from(core), Vec::new());
-    let orphaned = core.quirks().orphaned_completion;
-    let srq_cq = core.queues.recv_cq().id();
-    for registration in core.queues.registrations() {
-        let last_wqe = core.queues.last_wqe_flag().filter(|_| registration.cq().id() == srq_cq);
-        let queues = match orphaned {
-            OrphanedCompletion::Harmless if last_wqe.is_none() => continue,
-            OrphanedCompletion::Harmless => Some(Vec::new()),
-            _ => registration.in_flight(),
-        };
-        if orphaned == OrphanedCompletion::FailsThePoll {
-            registration.number().expect_orphans();
-        }
-        waits.push((registration.cq().clone(), last_wqe, queues, core.clone()));
-    }
-    drop(core);
+/// A dropped queue pair in ERR, with the number of CQs that are not drained of it yet.
+#[derive(Default)]
+struct Doomed(Mutex<Option<(Box<Core>, usize)>>);
 
-    for (cq, last_wqe, queues, core) in waits {
-        let is_empty = |queues: &Vec<InFlight>| queues.iter().all(|queue| queue.count() == 0);
-        let unflushed = queues.clone().filter(|_| orphaned == OrphanedCompletion::ReadsFreedMemory);
-        let has_ended = move || {
-            last_wqe.as_ref().is_none_or(|flag| flag.is_set())
-                && queues.as_ref().is_some_and(is_empty)
+/// Gives it to the pollers of its CQs. The last to finish destroys it.
+fn destroy_after_drain(mut core: Box<Core>) {
+    let doomed = Arc::<Doomed>::default();
+    let drains = core.queues.drains(&(doomed.clone() as Arc<dyn AwaitsDrain>));
+    if !drains.is_empty() {
+        *lock(&doomed.0) = Some((core, drains.len()));
+    }
+    drains.into_iter().for_each(|(cq, stopped)| cq.drain(stopped));
+}
+
+impl AwaitsDrain for Doomed {
+    fn drained(&self) {
+        let is_last = |(_, cqs_left): &mut (Box<Core>, usize)| {
+            *cqs_left -= 1;
+            *cqs_left == 0
         };
-        cq.after_flush(Box::new(has_ended), move || {
-            if unflushed.is_some_and(|queues| !is_empty(&queues)) {
-                // Its completions may still come, and would be polled from freed memory.
-                mem::forget(core);
-            }
-        });
+        let core = lock(&self.0).take_if(is_last);
+        drop(core);
+    }
+}
+
+impl Drop for Doomed {
+    /// A CQ has not let it go, so its completions may still come there.
+    fn drop(&mut self) {
+        mem::forget(lock(&self.0).take());
     }
 }

@@ -31,8 +31,8 @@ impl Counter {
 
 impl InFlight {
     pub(super) fn new(budget: Option<Arc<Budget>>) -> Self {
-        let [posted, settled] = [0, 0].map(|count| Counter(AtomicU32::new(count)));
-        Self(Arc::new(Counters { posted, settled, budget }))
+        let zero = || Counter(AtomicU32::new(0));
+        Self(Arc::new(Counters { posted: zero(), settled: zero(), budget }))
     }
 
     /// A count without a queue, which stays at `count` until `clear`.

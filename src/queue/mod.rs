@@ -1,16 +1,16 @@
 //! The slots of one work queue, between the thread that posts and the thread that polls.
 //!
-//! A [`Producer`] moves each request into a slot and gives it an id, which becomes its `wr_id`. A
+//! A [`Producer`] moves each request into a slot and gives it an id. A
 //! [`Consumer`] moves it out again in exchange for a completion from the device. This layer calls
 //! no C, so its tests run under Miri and loom.
 
 mod budget;
-mod id;
 mod in_flight;
 #[cfg(test)]
 mod interleavings;
+#[cfg(test)]
+mod invented;
 mod ring;
-mod serial;
 mod signals;
 #[cfg(test)]
 mod tests;
@@ -18,16 +18,16 @@ mod tests;
 use std::sync::Arc;
 
 pub(crate) use budget::Budget;
-pub(crate) use id::{part_id, serial_of};
 pub(crate) use in_flight::InFlight;
-pub(crate) use ring::{MAX_DEPTH, Parts};
+pub(crate) use ring::{MAX_DEPTH, PartOrder, Parts, ring};
 pub(crate) use signals::QpSignals;
 
+use crate::backend::ProviderAh;
 use crate::error::Error;
 use crate::error::host::Need;
 use crate::kinds::RequestKind;
 use crate::memory::Memory;
-use crate::sys::{self, Errno};
+use crate::sys::Errno;
 
 pub(crate) type Producer = ring::Producer<Entry>;
 pub(crate) type Consumer = ring::Consumer<Entry>;
@@ -42,7 +42,7 @@ pub(crate) struct Entry {
     pub len: u32,
     pub memory: Memory,
     /// Some devices read a datagram's address handle until the send completes.
-    pub _address_handle: Option<Arc<sys::Ah>>,
+    pub _address_handle: Option<Arc<ProviderAh>>,
 }
 
 pub(crate) fn no_room_for_slots(depth: u32) -> Error {

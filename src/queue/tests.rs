@@ -1,38 +1,52 @@
 //! The ring without a device. The values are boxes, so that Miri sees a leak or a double drop.
 #![allow(unsafe_code)]
 
-use std::sync::{Arc, mpsc};
+use std::sync::{Arc, Mutex, mpsc};
 use std::thread;
 
-use super::ring::{Consumer, Parts, Producer};
-use super::{Budget, part_id};
-use crate::sys::Cqe;
-
-const QP: u32 = 7;
+use super::Budget;
+use super::invented::{Invented, matcher, of_id};
+use super::ring::{self, Consumer, PartOrder, Parts, Producer, SharedRing};
+use crate::backend::id::part_id;
+use crate::backend::{HeldRequests, Position, Serial};
 
 type Value = Box<u32>;
 
-fn ring(depth: u32) -> (Producer<Value>, Consumer<Value>) {
-    Producer::with_consumer(depth, QP, None).unwrap()
+fn ring_with<T>(depth: u32, budget: Option<Arc<Budget>>) -> (Producer<T>, Consumer<T>) {
+    ring::ring(depth, Serial::new().unwrap(), matcher(), budget).unwrap()
 }
 
-fn stage(producer: &mut Producer<Value>, value: u32, signaled: bool) -> u64 {
-    let vacancy = producer.vacancy(Parts::ONE).expect("the queue has room");
-    let id = vacancy.id();
-    vacancy.fill(Box::new(value), signaled);
-    id
+fn ring(depth: u32) -> (Producer<Value>, Consumer<Value>) {
+    ring_with(depth, None)
 }
 
 fn post(producer: &mut Producer<Value>, value: u32, signaled: bool) -> u64 {
-    let id = stage(producer, value, signaled);
-    producer.commit();
+    let vacancy = producer.vacancy(Parts::ONE).expect("the queue has room");
+    let id = vacancy.id();
+    vacancy.fill(Box::new(value), 0, signaled);
     id
 }
 
-/// All that the completion of `id` settles.
+fn withdraw(producer: &mut Producer<Value>) -> u32 {
+    // SAFETY: there is no device.
+    *unsafe { producer.withdraw() }.unwrap()
+}
+
+/// All that one completion settles.
+fn complete_at(consumer: &mut Consumer<Value>, position: Position) -> Vec<u32> {
+    let mut values = Vec::new();
+    while let Ok(settled) = consumer.complete(Invented(position)) {
+        let is_spent = settled.is_named;
+        values.push(*settled.take());
+        if is_spent {
+            break;
+        }
+    }
+    values
+}
+
 fn complete(consumer: &mut Consumer<Value>, id: u64) -> Vec<u32> {
-    let mut cqe = Cqe::invented(id, consumer.qp_num());
-    std::iter::from_fn(|| consumer.complete(&mut cqe).map(|(settled, _)| *settled.take())).collect()
+    complete_at(consumer, Position::Id(id))
 }
 
 fn discard(producer: Producer<Value>, consumer: Consumer<Value>) -> Vec<u32> {
@@ -74,26 +88,26 @@ fn an_unsignaled_request_that_fails_settles_those_before_it() {
 
 #[test]
 fn stale_foreign_and_wiped_ids_settle_nothing() {
-    let ((mut producer, mut consumer), (mut other, its_consumer)) = (ring(2), ring(2));
+    let (mut producer, mut consumer) = ring(2);
+    let (mut other, its_consumer) = ring(2);
     assert_eq!(complete(&mut consumer, 0), [0; 0]);
     let stale = post(&mut producer, 0, true);
     complete(&mut consumer, stale);
-    let ids = [1, 2].map(|value| post(&mut producer, value, true));
+    (1..=2).for_each(|value| _ = post(&mut producer, value, true));
     for id in [stale, post(&mut other, 9, true), 0, u64::MAX] {
         assert_eq!(complete(&mut consumer, id), [0; 0]);
     }
-    assert!(consumer.complete(&mut Cqe::invented(ids[0], QP + 1)).is_none());
     assert_eq!((discard(producer, consumer), discard(other, its_consumer)), (vec![1, 2], vec![9]));
 }
 
 #[test]
-fn only_staged_values_can_be_withdrawn() {
+fn withdrawing_restores_the_unsignaled_run() {
     let (mut producer, mut consumer) = ring(4);
     post(&mut producer, 0, false);
-    stage(&mut producer, 1, false);
-    stage(&mut producer, 2, true);
-    let withdrawn = [(); 3].map(|()| producer.withdraw().map(|value| *value));
-    assert_eq!((withdrawn, producer.unsignaled()), ([Some(2), Some(1), None], 1));
+    post(&mut producer, 1, false);
+    post(&mut producer, 2, true);
+    let withdrawn = [(); 2].map(|()| withdraw(&mut producer));
+    assert_eq!((withdrawn, producer.unsignaled()), ([2, 1], 1));
     let last = post(&mut producer, 3, true);
     assert_eq!(complete(&mut consumer, last), [0, 3]);
 }
@@ -103,8 +117,8 @@ fn posting_and_withdrawing_step_over_a_request_that_is_late() {
     let (mut producer, mut consumer) = ring(4);
     let late = post(&mut producer, 0, true);
     for value in 1..10 {
-        (0..3).for_each(|extra| _ = stage(&mut producer, 100 + extra, true));
-        assert_eq!([(); 3].map(|()| *producer.withdraw().unwrap()), [102, 101, 100]);
+        (0..3).for_each(|extra| _ = post(&mut producer, 100 + extra, true));
+        assert_eq!([(); 3].map(|()| withdraw(&mut producer)), [102, 101, 100]);
         let id = post(&mut producer, value, true);
         assert_eq!(complete(&mut consumer, id), [value]);
     }
@@ -136,9 +150,8 @@ fn values_are_discarded_in_posting_order_and_only_once_released() {
 #[test]
 fn a_ring_that_was_not_released_leaks_its_values() {
     static WITNESS: std::sync::LazyLock<Arc<()>> = std::sync::LazyLock::new(Arc::default);
-    let (mut producer, consumer) = Producer::with_consumer(1, QP, None).unwrap();
-    producer.vacancy(Parts::ONE).unwrap().fill(WITNESS.clone(), true);
-    producer.commit();
+    let (mut producer, consumer) = ring_with(1, None);
+    producer.vacancy(Parts::ONE).unwrap().fill(WITNESS.clone(), 0, true);
     assert!(consumer.discard_all().is_empty());
     drop(producer);
     assert_eq!(Arc::strong_count(&WITNESS), 2);
@@ -146,10 +159,11 @@ fn a_ring_that_was_not_released_leaks_its_values() {
 
 #[test]
 fn pollers_on_other_threads_empty_a_shared_ring() {
-    let (mut producer, shared) = Producer::shared(3).unwrap();
+    let (mut producer, shared) = SharedRing::new(3, Serial::new().unwrap()).unwrap();
     thread::scope(|scope| {
-        let pollers = [1, 2].map(|qp_num| {
-            let (mut consumer, (device, cq)) = (shared.consumer(qp_num), mpsc::channel());
+        let pollers = [(); 2].map(|()| {
+            let mut consumer = shared.consumer(matcher());
+            let (device, cq) = mpsc::channel();
             scope.spawn(move || {
                 cq.into_iter().for_each(|(id, v)| assert_eq!(complete(&mut consumer, id), [v]));
             });
@@ -172,71 +186,107 @@ fn pollers_on_other_threads_empty_a_shared_ring() {
 fn post_parts(producer: &mut Producer<Value>, value: u32, parts: Parts) -> u64 {
     let vacancy = producer.vacancy(parts).expect("the queue has room");
     let id = vacancy.id();
-    vacancy.fill(Box::new(value), true);
-    producer.commit();
+    vacancy.fill(Box::new(value), 0, true);
     id
 }
 
 fn complete_part(consumer: &mut Consumer<Value>, id: u64, index: usize) -> Option<u32> {
-    let mut cqe = Cqe::invented(part_id(id, index), consumer.qp_num());
-    assert!(consumer.complete(&mut cqe).is_none());
-    consumer.complete_part(&mut cqe, |_| unreachable!()).map(|settled| *settled.take())
+    let cqe = consumer.complete(of_id(part_id(id, index))).err().expect("it is for a part");
+    consumer.complete_part(cqe, true).map(|(settled, _)| *settled.take())
 }
 
 #[test]
 fn a_request_of_ordered_parts_takes_their_room_until_its_last_completes() {
     let (mut producer, mut consumer) = ring(4);
-    let id = post_parts(&mut producer, 7, Parts::in_order(3));
-    assert!(producer.vacancy(Parts::in_order(2)).is_none());
+    let id = post_parts(&mut producer, 7, Parts::new(3, PartOrder::InOrder));
+    assert!(producer.vacancy(Parts::new(2, PartOrder::InOrder)).is_none());
     assert_eq!([0, 1, 2].map(|index| complete_part(&mut consumer, id, index)), [None; 3]);
     assert_eq!((complete(&mut consumer, id), producer.in_flight().count()), (vec![7], 0));
-    assert!(producer.vacancy(Parts::in_order(5)).is_none());
+    assert!(producer.vacancy(Parts::new(5, PartOrder::InOrder)).is_none());
 }
 
 #[test]
 fn a_request_of_unordered_parts_stays_until_each_has_completed() {
     let (mut producer, mut consumer) = ring(4);
-    let id = post_parts(&mut producer, 7, Parts::in_any_order(3));
+    let id = post_parts(&mut producer, 7, Parts::new(3, PartOrder::Any));
     let settled = [2, 3, 0, 1, 1].map(|index| complete_part(&mut consumer, id, index));
     assert_eq!((settled, producer.in_flight().count()), ([None, None, None, Some(7), None], 0));
 }
 
-#[test]
-fn the_completion_of_a_part_counts_once_however_often_it_is_shown() {
-    let (mut producer, mut consumer) = ring(4);
-    let id = post_parts(&mut producer, 7, Parts::in_any_order(2));
-    let mut cqe = Cqe::invented(part_id(id, 0), QP);
-    for _ in 0..2 {
-        assert!(consumer.complete_part(&mut cqe, |_| unreachable!()).is_none());
+/// Notes what it is asked, and posts if the queue pair is ready.
+struct Held {
+    is_ready: bool,
+    asked: Mutex<Vec<&'static str>>,
+}
+
+// SAFETY: there is no device.
+unsafe impl HeldRequests for Held {
+    fn post(&self, _: u64) -> bool {
+        self.asked.lock().unwrap().push("post");
+        self.is_ready
     }
-    assert_eq!(complete_part(&mut consumer, id, 1), Some(7));
+
+    fn forget(&self, _: u64) {
+        self.asked.lock().unwrap().push("forget");
+    }
 }
 
 #[test]
-fn a_held_part_is_offered_once_the_others_have_completed() {
-    for is_posted in [true, false] {
-        let (mut producer, mut consumer) = ring(4);
-        let id = post_parts(&mut producer, 7, Parts::with_last_held(3));
+fn a_held_part_is_posted_once_the_others_have_completed_and_keeps_only_its_own_place() {
+    for (may_go_on, is_ready, asked) in [
+        (true, true, &["post"][..]),
+        (true, false, &["post", "forget"]),
+        (false, true, &["forget"]),
+    ] {
+        let held = Arc::new(Held { is_ready, asked: Mutex::default() });
+        let (mut producer, mut consumer) =
+            ring::ring(4, Serial::new().unwrap(), matcher().holding(held.clone()), None).unwrap();
+        let id = post_parts(&mut producer, 7, Parts::new(3, PartOrder::LastHeld));
         assert_eq!(complete_part(&mut consumer, id, 1), None);
-        let mut cqe = Cqe::invented(part_id(id, 0), QP);
-        let settled = consumer.complete_part(&mut cqe, |index| index == 2 && is_posted);
-        assert_eq!(settled.map(|settled| *settled.take()), (!is_posted).then_some(7));
+        assert_eq!(producer.in_flight().count(), 2);
+        let ended = consumer.complete_part(of_id(part_id(id, 0)), may_go_on);
+        let is_posted = may_go_on && is_ready;
+        assert_eq!(
+            ended.map(|(settled, cut)| (*settled.take(), cut)),
+            (!is_posted).then_some((7, true))
+        );
+        assert_eq!(producer.in_flight().count(), is_posted.into());
         assert_eq!(complete_part(&mut consumer, id, 2), is_posted.then_some(7));
-        assert_eq!(producer.in_flight().count(), 0);
+        assert_eq!((producer.in_flight().count(), &held.asked.lock().unwrap()[..]), (0, asked));
     }
+}
+
+#[test]
+fn counters_settle_in_order_across_their_wrap() {
+    let (mut producer, mut consumer) = ring(8);
+    let at = |counter, covers_earlier| Position::Counter { counter, covers_earlier };
+    // The last is a list of three pages, at 3, 4 and 5.
+    for (value, counter, parts) in [(0, 65533, 1), (1, 65535, 1), (2, 2, 1), (3, 5, 3)] {
+        let vacancy = producer.vacancy(Parts::new(parts, PartOrder::InOrder)).unwrap();
+        vacancy.fill(Box::new(value), counter, false);
+    }
+    assert_eq!(complete_at(&mut consumer, at(65532, true)), [0; 0]);
+    assert_eq!(complete_at(&mut consumer, at(65535, false)), [0; 0]);
+    assert_eq!(complete_at(&mut consumer, at(65533, false)), [0]);
+    assert_eq!(complete_at(&mut consumer, at(4, true)), [1, 2]);
+    let page =
+        |counter| consumer.part_named_by(&Invented(at(counter, true))).map(|(_, index)| index);
+    assert_eq!([2, 3, 4, 5].map(page), [None, Some(0), Some(1), None]);
+    assert_eq!(complete_at(&mut consumer, at(5, true)), [3]);
+    assert_eq!(complete_at(&mut consumer, at(6, true)), [0; 0]);
 }
 
 #[test]
 fn queues_share_a_budget_and_every_way_out_gives_it_back() {
     let budget = Arc::new(Budget::new(3));
     let [(mut first, mut consumer), (mut second, its_consumer)] =
-        [(); 2].map(|()| Producer::with_consumer(8, QP, Some(budget.clone())).unwrap());
-    let id = post_parts(&mut first, 0, Parts::in_order(2));
-    assert!(second.vacancy(Parts::in_order(2)).is_none());
+        [(); 2].map(|()| ring_with(8, Some(budget.clone())));
+    let id = post_parts(&mut first, 0, Parts::new(2, PartOrder::InOrder));
+    assert!(second.vacancy(Parts::new(2, PartOrder::InOrder)).is_none());
     drop(second.vacancy(Parts::ONE).unwrap());
-    stage(&mut second, 1, true);
+    post(&mut second, 1, true);
     assert!(first.vacancy(Parts::ONE).is_none());
-    second.withdraw().unwrap();
+    withdraw(&mut second);
     post(&mut second, 2, true);
     complete(&mut consumer, id);
     assert_eq!(budget.left(), 2);

@@ -69,6 +69,18 @@ impl Cq {
         Errno::check(unsafe { ibv_resize_cq(self.usable()?, entries) })
     }
 
+    /// How many of its events were read from the channel. `take_event` acknowledges each at once.
+    pub fn events_taken(&self) -> u32 {
+        let cq = self.as_ptr();
+        // SAFETY: the CQ is live, and libibverbs writes the count under this mutex.
+        unsafe {
+            libc::pthread_mutex_lock(&raw mut (*cq).mutex);
+            let count = (*cq).comp_events_completed;
+            libc::pthread_mutex_unlock(&raw mut (*cq).mutex);
+            count
+        }
+    }
+
     /// Does nothing without a channel, where libefa would write through a null pointer.
     pub fn request_event(&self, solicited_only: bool) -> Result<(), Errno> {
         let (context, Some(_)) = self.parents() else { return Ok(()) };

@@ -8,21 +8,9 @@ use std::sync::Arc;
 use super::bindings::*;
 use super::handle::{Handle, Keep, resource};
 use super::mlx5::Mlx5;
-use super::post::PostFn;
-use super::{Cq, Efa, Errno, HeldRequests, Pd, efa};
+use super::{Cq, Efa, Errno, ParentDomain, Pd};
 
-/// A queue pair, with the functions that take its requests. Choosing those once keeps every
-/// question of transport or provider out of the post.
-pub(crate) struct Qp {
-    /// Only on SRD. It comes first, so that it is dropped before the queue pair is destroyed.
-    holder: Option<efa::Holder>,
-    handle: Handle<ibv_qp>,
-    pub(super) post_send: Option<PostFn<ibv_qp, ibv_send_wr>>,
-    pub(super) post_recv: Option<PostFn<ibv_qp, ibv_recv_wr>>,
-    /// On SRD, what `qp_context` points to, and the registration that it names.
-    _empty_element: Option<(Arc<ibv_sge>, Keep)>,
-}
-
+pub(crate) type Qp = Handle<ibv_qp>;
 resource!(ibv_qp, ibv_destroy_qp, QpParents);
 
 #[derive(Clone)]
@@ -31,6 +19,10 @@ pub(crate) struct QpParents {
     pub send_cq: Arc<Cq>,
     pub recv_cq: Arc<Cq>,
     pub srq: Option<Arc<Srq>>,
+    /// Stands in for `pd`, and decides which doorbell register the queue pair gets.
+    pub domain: Option<Arc<ParentDomain>>,
+    /// Whatever else its requests name.
+    pub _named: Option<Keep>,
 }
 
 impl Qp {
@@ -46,35 +38,21 @@ impl Qp {
         unsafe {
             Self::create_with(parents, qp_type, cap, |attr| match Mlx5::of(context) {
                 Some(mlx5) => mlx5.create_qp(context.as_ptr(), attr),
-                None => ibv_create_qp(parents.pd.as_ptr(), ptr::from_mut(attr).cast()),
+                None => ibv_create_qp(attr.pd, ptr::from_mut(attr).cast()),
             })
         }
     }
 
-    /// As `create`. `element` names a registered byte that `registration` keeps alive. Requests
-    /// without bytes get it with a length of 0, so the device never touches that byte.
-    pub fn create_srd(
-        parents: &QpParents,
-        cap: ibv_qp_cap,
-        element: ibv_sge,
-        registration: Keep,
-    ) -> Result<(Self, ibv_qp_cap), Errno> {
+    /// As `create`, for an extended queue pair of the transport SRD.
+    pub fn create_srd(parents: &QpParents, cap: ibv_qp_cap) -> Result<(Self, ibv_qp_cap), Errno> {
         let context = parents.pd.parents();
         let provider = Efa::of(context).ok_or(Errno(libc::EOPNOTSUPP))?;
-        let empty = Arc::new(ibv_sge { length: 0, ..element });
         // SAFETY: this is a constructor of queue pairs, and gets the context that it belongs to.
-        let (mut qp, granted) = unsafe {
+        unsafe {
             Self::create_with(parents, IBV_QPT_DRIVER, cap, |attr| {
-                attr.qp_context = Arc::as_ptr(&empty).cast_mut().cast();
                 provider.create_qp(context.as_ptr(), attr)
             })
-        }?;
-        qp._empty_element = Some((empty, registration));
-        qp.post_send = Some(efa::post_send);
-        qp.post_recv = Some(efa::post_recv);
-        // SAFETY: the holder goes before the handle does, and `exclusively` surrounds those calls.
-        qp.holder = Some(unsafe { efa::Holder::new(qp.as_ptr()) });
-        Ok((qp, granted))
+        }
     }
 
     /// # Safety
@@ -96,55 +74,16 @@ impl Qp {
         let mut zeroed = MaybeUninit::<ibv_qp_init_attr_ex>::zeroed();
         // SAFETY: zeros are a valid value.
         let attr = unsafe { zeroed.assume_init_mut() };
-        (attr.send_cq, attr.recv_cq) = (parents.send_cq.as_ptr(), parents.recv_cq.as_ptr());
+        attr.send_cq = parents.send_cq.as_ptr();
+        attr.recv_cq = parents.recv_cq.as_ptr();
         attr.srq = parents.srq.as_ref().map_or(null_mut(), |srq| srq.as_ptr());
-        (attr.cap, attr.qp_type) = (cap, qp_type);
-        (attr.comp_mask, attr.pd) = (IBV_QP_INIT_ATTR_PD, parents.pd.as_ptr());
+        attr.cap = cap;
+        attr.qp_type = qp_type;
+        attr.comp_mask = IBV_QP_INIT_ATTR_PD;
+        attr.pd = parents.domain.as_ref().map_or(parents.pd.as_ptr(), |domain| domain.as_pd());
         // SAFETY: every object named is live, of one provider, and kept as a parent.
         let qp = unsafe { Self::own(constructor(attr), parents.clone()) }?;
         Ok((qp, attr.cap))
-    }
-
-    /// # Safety
-    /// As [`Handle::own`].
-    pub unsafe fn own(qp: *mut ibv_qp, parents: QpParents) -> Result<Self, Errno> {
-        let ibv_context_ops { post_send, post_recv, .. } = *parents.pd.parents().ops();
-        // SAFETY: passed on from the caller.
-        let handle = unsafe { Handle::own(qp, parents) }?;
-        Ok(Self { holder: None, handle, post_send, post_recv, _empty_element: None })
-    }
-
-    /// Keeps the lengths in receives within the 16 bits that EFA has for them. From now on, a post
-    /// writes to its list. `create_srd` has done this already.
-    pub fn limit_receive_lengths(&mut self) {
-        // SAFETY: the QP is live, and its type does not change.
-        if unsafe { (*self.as_ptr()).qp_type } != IBV_QPT_DRIVER {
-            self.post_recv = Some(efa::post_recv);
-        }
-    }
-
-    #[inline]
-    pub fn usable(&self) -> Result<*mut ibv_qp, Errno> {
-        self.handle.usable()
-    }
-
-    #[inline]
-    pub fn as_ptr(&self) -> *mut ibv_qp {
-        self.handle.as_ptr()
-    }
-
-    /// Gives the queue pair back to its former owner.
-    pub fn disown(self) {
-        drop(self.holder);
-        self.handle.disown();
-    }
-
-    /// Like dropping, but tells whether it worked.
-    pub fn destroy(self) -> Result<(), (Errno, Self)> {
-        let Self { holder, handle, post_send, post_recv, _empty_element } = self;
-        drop(holder);
-        let alive = |handle| Self { holder: None, handle, post_send, post_recv, _empty_element };
-        handle.destroy().map_err(|(errno, handle)| (errno, alive(handle)))
     }
 
     pub fn number(&self) -> u32 {
@@ -152,33 +91,19 @@ impl Qp {
         unsafe { (*self.as_ptr()).qp_num }
     }
 
-    /// `None` unless it is an SRD queue pair.
-    pub fn held_requests(&self) -> Option<&Arc<HeldRequests>> {
-        self.holder.as_ref().map(efa::Holder::requests)
-    }
-
-    /// Makes a call that writes `qp->state`, which posts read without a lock. `&mut self` keeps out
-    /// the owner's posts, and the holder those of the poller.
-    fn exclusively(&mut self, call: impl FnOnce(*mut ibv_qp) -> c_int) -> Result<(), Errno> {
-        let qp = self.usable()?;
-        let checked = || Errno::check(call(qp));
-        match &self.holder {
-            Some(holder) => holder.exclusively(checked),
-            None => checked(),
-        }
-    }
-
+    /// This and `query` write `qp->state`, which posts read without a lock. So whoever posts
+    /// through the pointer must keep those apart.
     pub fn modify(&mut self, mut attr: ibv_qp_attr, mask: u32) -> Result<(), Errno> {
-        // SAFETY: the QP is live, and nobody posts to it meanwhile.
-        self.exclusively(|qp| unsafe { ibv_modify_qp(qp, &mut attr, mask as c_int) })
+        // SAFETY: the QP is live, and `attr` is writable.
+        Errno::check(unsafe { ibv_modify_qp(self.usable()?, &mut attr, mask as c_int) })
     }
 
     pub fn query(&mut self, mask: u32) -> Result<ibv_qp_attr, Errno> {
         // A driver that answers without filling in the state must not look like RESET.
         let mut attr = ibv_qp_attr { qp_state: IBV_QPS_UNKNOWN, ..Default::default() };
         let mut init = ibv_qp_init_attr::default();
-        // SAFETY: the QP is live, and nobody posts to it meanwhile.
-        self.exclusively(|qp| unsafe { ibv_query_qp(qp, &mut attr, mask as c_int, &mut init) })?;
+        // SAFETY: the QP is live, and both outputs are writable.
+        Errno::check(unsafe { ibv_query_qp(self.usable()?, &mut attr, mask as c_int, &mut init) })?;
         Ok(attr)
     }
 
@@ -209,7 +134,8 @@ impl Srq {
         // SAFETY: zeros are a valid value. The PD is live, and is kept as a parent.
         unsafe {
             let init = zeroed.assume_init_mut();
-            (init.srq_context, init.attr) = (ptr::without_provenance_mut(id), attr);
+            init.srq_context = ptr::without_provenance_mut(id);
+            init.attr = attr;
             Self::own(ibv_create_srq(pd.as_ptr(), init), (pd.clone(), requests))
         }
     }

@@ -48,7 +48,7 @@ fn a_batch_is_one_call_with_one_signal_and_a_result_for_each() {
             receives.submit().unwrap();
             sends.submit().unwrap();
             // EFA, which has only UD, takes no unsignaled send.
-            if T::KIND == TransportKind::Rc {
+            if T::KIND == TransportKind::Rc && has(Need::Verbs) {
                 assert_eq!(*calls.borrow(), [(1..=COUNT).map(|n| n == COUNT).collect::<Vec<_>>()]);
             }
             for done in rig.succeed::<{ 2 * COUNT }>() {
@@ -75,13 +75,15 @@ fn a_batch_mixes_operations_and_survives_a_refusal() {
     batch.push(3, Request::read(rig.pd.alloc(8).unwrap(), region.remote())).unwrap();
     assert_eq!(*batch.push(9, Request::send(())).unwrap_err().reason(), PostError::QueueFull);
     batch.submit().unwrap();
-    assert_eq!(*calls.borrow(), [[true, false, true]]);
+    if has(Need::Verbs) {
+        assert_eq!(*calls.borrow(), [[true, false, true]]);
+    }
     assert_eq!(bytes(&rig.succeed::<3>()[2]), b"12345678");
 }
 
 #[test]
 fn of_a_partly_taken_batch_the_rest_comes_back() {
-    needs!(Rc);
+    needs!(Rc, Verbs);
     let mut rig = Rig::new();
     let (mut a, mut b) = rig.pair();
     let region = rig.exposed(64);
@@ -177,7 +179,7 @@ fn unsignaled_sends_cannot_jam_a_queue_that_counts_like_an_hca() {
 
 #[test]
 fn most_of_a_run_of_unsignaled_sends_has_no_completion() {
-    needs!(Rc);
+    needs!(Rc, Verbs);
     let rig = Rig::new();
     let (mut a, _b) = rig.pair();
     let (region, (_spy, calls)) = (rig.exposed(8), spy_on_signals());

@@ -145,6 +145,7 @@ fn reset_and_drop_give_back_what_they_discard_after_what_had_completed() {
 
 #[test]
 fn draining_has_a_deadline_and_reset_still_returns_the_buffers() {
+    needs!(Verbs);
     fn check<T: Link>() {
         let mut rig = Rig::new();
         let mut qp = rig.init::<T>(QpConfig::default());
@@ -199,7 +200,7 @@ fn common_failures_have_their_own_status() {
 
 #[test]
 fn a_post_that_fails_without_naming_a_request_keeps_it_in_the_queue() {
-    needs!(Rc);
+    needs!(Rc, Verbs);
     let mut rig = Rig::new();
     let (mut a, _deaf) = rig.pair();
     let pool = rig.pd.alloc_pool(1, 8).unwrap();
@@ -219,6 +220,7 @@ fn a_post_that_fails_without_naming_a_request_keeps_it_in_the_queue() {
 /// Unlike rxe, an HCA that is removed fails every call at once.
 #[test]
 fn a_device_that_is_torn_away_gives_errors_and_no_hang() {
+    needs!(Verbs);
     fn check<T: Link>() {
         let mut rig = Rig::new();
         let (mut events, (mut a, mut b)) = (rig.device.events().unwrap(), rig.pair_of::<T>());
@@ -243,6 +245,7 @@ fn a_device_that_is_torn_away_gives_errors_and_no_hang() {
 
 #[test]
 fn a_cq_that_cannot_be_polled_still_returns_a_dropped_qps_buffers() {
+    needs!(Verbs);
     fn check<T: Link>() {
         let mut rig = Rig::with_capacity(64);
         rig.init::<T>(QpConfig::default()).post_recv(1, rig.buffer(b"kept")).unwrap();

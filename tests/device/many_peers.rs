@@ -121,7 +121,7 @@ fn a_counting_cq_sets_an_srq_aside_and_refuses_raw_queue_pairs() {
     needs!(Rc, Srq);
     let mut rig = counting(10);
     let refused = rig.pd.create_raw_qp::<Rc>(&rig.cq, QpConfig::default()).unwrap_err();
-    assert_mentions(&refused, &["counts posts", "raw"]);
+    assert_mentions(&refused, &[if has(Need::Verbs) { "counts posts" } else { "back end" }, "raw"]);
     let [mut srq, too_deep] =
         [6, 5].map(|depth| rig.pd.create_srq::<Rc>(SrqConfig::new(depth)).unwrap());
     let mut qp = looped(&rig, QpConfig::default().srq(&srq));
@@ -150,7 +150,7 @@ fn a_queue_pair_without_receives_needs_no_room_for_them() {
 
 #[test]
 fn a_cq_grows_with_its_completions_in_it() {
-    needs!(Rc);
+    needs!(Rc, Verbs);
     for mut rig in [Rig::with_capacity(256), counting(256)] {
         let (mut first, region) = (looped(&rig, one_sided()), rig.exposed(8));
         (0..256).for_each(|tag| first.post_write(tag, (), region.remote()).unwrap());

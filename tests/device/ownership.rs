@@ -189,7 +189,8 @@ fn a_stale_completion_is_never_matched_to_a_new_request() {
 }
 
 #[test]
-fn a_number_is_not_reused_while_the_poller_knows_it() {
+fn a_number_is_not_reused_while_a_completion_could_carry_it() {
+    needs!(Verbs);
     fn check<T: Link>() {
         for is_busy in [false, true] {
             let mut rig = Rig::new();
@@ -207,7 +208,7 @@ fn a_number_is_not_reused_while_the_poller_knows_it() {
                     interpose::on_qp_number(move |new| *new = offer.take().unwrap_or(*new));
                 rig.pd.create_raw_qp::<T>(&rig.cq, QpConfig::default()).unwrap().qp_num() == number
             };
-            assert!(!gets_the_number(&rig));
+            assert_eq!(gets_the_number(&rig), !is_busy);
             process::eventually(|| {
                 while rig.cq.poll().unwrap().is_some() {}
                 gets_the_number(&rig).then_some(()).ok_or("the number is still held".into())

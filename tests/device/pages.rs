@@ -172,7 +172,7 @@ fn a_cancelled_list_has_one_result_and_gives_its_region_back() {
 
 #[test]
 fn a_list_that_the_provider_takes_in_part_keeps_its_region_until_the_device_is_done() {
-    needs!(Rc);
+    needs!(Rc, Verbs);
     let mut rig = Rig::new();
     let ((mut a, _b), region, target) = (rig.pair(), filled(&rig, 4), rig.exposed(4 * PAGE));
     let mut post = |taken: usize| {

@@ -37,7 +37,7 @@ fn poll_raw(cq: &mut Cq, count: usize) -> Vec<ibv_wc> {
 
 #[test]
 fn raw_requests_and_completions_pass_as_they_are() {
-    needs!(Rc);
+    needs!(Rc, Verbs);
     let mut rig = Rig::new();
     let mut qp = raw_loopback(&rig.pd, &rig.cq);
     let region = rig.exposed(16);
@@ -77,7 +77,7 @@ fn spy_on_id(post: impl FnOnce()) -> u64 {
 
 #[test]
 fn a_raw_wr_id_cannot_pass_for_a_managed_request() {
-    needs!(Rc);
+    needs!(Rc, Verbs);
     let mut rig = Rig::new();
     let ((mut a, mut b), mut raw) = (rig.pair(), raw_loopback(&rig.pd, &rig.cq));
     let id = spy_on_id(|| b.post_recv(1, rig.pd.alloc(8).unwrap()).unwrap());
@@ -96,7 +96,7 @@ fn a_raw_wr_id_cannot_pass_for_a_managed_request() {
 
 #[test]
 fn a_raw_wr_id_cannot_finish_or_settle_a_send() {
-    needs!(Rc);
+    needs!(Rc, Verbs);
     let mut rig = Rig::new();
     let ((mut a, _deaf), mut raw) = (rig.pair(), raw_loopback(&rig.pd, &rig.cq));
     let oldest = spy_on_id(|| a.post(1, Request::send(()).unsignaled()).unwrap());
@@ -110,7 +110,7 @@ fn a_raw_wr_id_cannot_finish_or_settle_a_send() {
 
 #[test]
 fn the_first_raw_queue_pair_of_a_cq_may_come_during_a_poll() {
-    needs!(Rc);
+    needs!(Rc, Verbs);
     let mut rig = Rig::new();
     let (mut a, _deaf) = rig.pair();
     let id = spy_on_id(|| a.post_send(1, rig.buffer(b"x")).unwrap());
@@ -130,7 +130,7 @@ fn the_first_raw_queue_pair_of_a_cq_may_come_during_a_poll() {
 /// Only on an adopted CQ can a stranger have the number of an open ring, so a hook gives it that.
 #[test]
 fn a_raw_wr_id_cannot_pass_for_a_ring_that_the_poller_has_yet_to_open() {
-    needs!(Rc);
+    needs!(Rc, Verbs);
     let mut rig = Rig::new();
     let known = rig.init::<Rc>(QpConfig::default());
     rig.assert_quiet();
@@ -154,7 +154,7 @@ fn a_raw_wr_id_cannot_pass_for_a_ring_that_the_poller_has_yet_to_open() {
 
 #[test]
 fn raw_completions_outlast_a_wait_for_managed_sends() {
-    needs!(Rc);
+    needs!(Rc, Verbs);
     let mut rig = Rig::new();
     let ((mut a, _b), mut raw, region) =
         (rig.pair(), raw_loopback(&rig.pd, &rig.cq), rig.exposed(8));
@@ -172,7 +172,7 @@ fn raw_completions_outlast_a_wait_for_managed_sends() {
 
 #[test]
 fn a_raw_completion_is_found_behind_many_others() {
-    needs!(Rc);
+    needs!(Rc, Verbs);
     let mut rig = Rig::new();
     let (mut a, _b) = rig.pair_with::<Rc>(QpConfig::default().send_depth(100), QpConfig::default());
     let mut raw = raw_loopback(&rig.pd, &rig.cq);
@@ -187,7 +187,7 @@ fn a_raw_completion_is_found_behind_many_others() {
 
 #[test]
 fn a_raw_queue_pair_cannot_use_an_srq() {
-    needs!(Rc, Srq);
+    needs!(Rc, Srq, Verbs);
     let rig = Rig::new();
     let srq = rig.pd.create_srq::<Rc>(SrqConfig::new(1)).unwrap();
     assert_mentions(

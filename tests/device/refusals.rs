@@ -148,6 +148,7 @@ fn a_full_queue_is_full_at_its_configured_depth_until_polled() {
 
 #[test]
 fn a_refusal_by_the_provider_returns_the_buffer() {
+    needs!(Verbs);
     fn check<T: Link>() {
         let mut rig = Rig::new();
         let (mut a, mut b) = rig.pair_of::<T>();
@@ -253,7 +254,13 @@ fn absurd_sizes_are_refused_by_name() {
         for (name, set) in settings {
             let managed = rig.pd.create_qp::<T>(&rig.cq, set(config(), absurd));
             assert_named(managed, name, absurd);
-            assert_named(rig.pd.create_raw_qp::<T>(&rig.cq, set(config(), absurd)), name, absurd);
+            if has(Need::Verbs) {
+                assert_named(
+                    rig.pd.create_raw_qp::<T>(&rig.cq, set(config(), absurd)),
+                    name,
+                    absurd,
+                );
+            }
         }
     }
     #[track_caller]

@@ -21,7 +21,7 @@ fn on_channel(rig: &Rig, channel: &CompletionChannel) -> Rig {
 
 #[test]
 fn an_idle_waiter_sleeps_and_a_spinning_one_does_not() {
-    needs!(CqEvents);
+    needs!(CqEvents, Verbs);
     let device = Device::open_default().unwrap();
     let polls_and_armings = |spin| {
         let mut cq = device.create_cq_with(CqConfig::new(1).spin(spin)).unwrap();
@@ -56,7 +56,7 @@ fn a_completion_just_before_arming_is_not_slept_through() {
         rig.succeed::<1>();
         assert!(start.elapsed() < PATIENCE / 2);
     }
-    needs!(CqEvents);
+    needs!(CqEvents, Verbs);
     for_each_transport!(check() of Rc, Ud);
 }
 

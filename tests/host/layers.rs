@@ -6,10 +6,23 @@ use std::path::{Path, PathBuf};
 use proc_macro2::{Delimiter, TokenStream, TokenTree};
 
 /// Lowest first. A module may use those before it.
-const LAYERS: &str = "sys kinds error wait values device memory queue post cq srq qp connect peer_qp interop service";
+const LAYERS: &str = "sys kinds error wait values backend device memory queue post cq srq qp connect peer_qp interop service";
 
 /// It is written as a user would write it: on what `lib.rs` exports, and without `unsafe`.
 const ON_THE_PUBLIC_API: &str = "service";
+
+/// The layers that speak C's language of requests and completions.
+const BELOW_THE_SEAM: [&str; 2] = ["sys", "backend"];
+
+/// Raw queue pairs pass that language through, and `Status` takes its codes from it.
+const MAY_SPEAK_C: [&str; 5] =
+    ["qp/raw", "qp/queues/work_queues", "cq/raw", "memory/raw", "kinds/status"];
+
+fn is_c_request_or_completion(name: &str) -> bool {
+    let types = ["ibv_send_wr", "ibv_recv_wr", "ibv_sge", "ibv_wc", "ibv_wr_", "ibv_mw_bind_info"];
+    let constants = ["IBV_WR_", "IBV_WC_", "IBV_SEND_"];
+    types.iter().chain(&constants).any(|start| name.starts_with(start))
+}
 
 fn height(module: &str) -> Option<usize> {
     LAYERS.split(' ').position(|layer| layer == module)
@@ -35,6 +48,9 @@ fn faults(module: &[&str], source: &str) -> Vec<String> {
     if layer == ON_THE_PUBLIC_API && found.has_unsafe {
         faults.push("has `unsafe`".into());
     }
+    if !BELOW_THE_SEAM.contains(&layer) && !MAY_SPEAK_C.contains(&&*module.join("/")) {
+        faults.extend(found.from_c.iter().map(|name| format!("uses `{name}` above the seam")));
+    }
     faults
 }
 
@@ -42,6 +58,7 @@ fn faults(module: &[&str], source: &str) -> Vec<String> {
 struct Found {
     /// The first name of each path that starts at the crate's root.
     from_root: Vec<String>,
+    from_c: Vec<String>,
     has_unsafe: bool,
 }
 
@@ -57,6 +74,10 @@ impl Found {
         let steps_on = |at: usize, name: &str| is(at, name) && is(at + 1, ":") && is(at + 2, ":");
         for (at, token) in tokens.iter().enumerate() {
             self.has_unsafe |= is(at, "unsafe");
+            if let TokenTree::Ident(name) = token {
+                self.from_c
+                    .extend(Some(name.to_string()).filter(|it| is_c_request_or_completion(it)));
+            }
             if let TokenTree::Group(group) = token {
                 let is_module = at >= 2 && is(at - 2, "mod");
                 self.scan(group.stream(), depth + usize::from(is_module));
@@ -116,6 +137,8 @@ fn a_breach_is_found_however_it_is_written() {
         ("cq", "use super::*;", "through lib.rs"),
         ("service", "use crate::qp::Qp;", "private"),
         ("service", "fn f() { unsafe { g() } }", "unsafe"),
+        ("cq/poller", "fn f(wc: &sys::ibv_wc) {}", "above the seam"),
+        ("post", "const F: u32 = sys::IBV_SEND_FENCE;", "above the seam"),
         ("other", "", "no layer"),
     ] {
         let found = faults(&module.split('/').collect::<Vec<_>>(), source);

@@ -64,7 +64,7 @@ impl Core {
         let is_global = has_path && attr.ah_attr.is_global != 0;
         let index = is_global.then_some(attr.ah_attr.grh.sgid_index.into());
         self.addressing.move_to(attr.port_num, index)?;
-        self.queues.send_limits().max_message = self.addressing.max_message();
+        self.queues.send_limits().set_max_message(self.addressing.max_message());
         let (mut endpoint, is_ud) = (self.addressing.endpoint(), self.is(TransportKind::Ud));
         self.lifecycle.agreed.mtu = endpoint.mtu;
         // irdma reports the P_Key's value in place of its index. The lookup then fails, and the

@@ -6,7 +6,7 @@ use super::transition::Step;
 use crate::device::route::ResolvedPath;
 use crate::error::{Error, ErrorKind, FailedPath, Result};
 use crate::kinds::{Access, QpState, TransportKind};
-use crate::qp::Core;
+use crate::qp::{Core, srd};
 use crate::values::{AckTimeout, Endpoint, GidType, Mtu, Psn, RetryCount, RnrRetry, RnrTimer};
 
 /// 537 ms: a dead peer shows after about four seconds, and a busy soft-RoCE host has time to answer.
@@ -121,7 +121,7 @@ impl Core {
 
     /// The default is stated where the device allows that, so that it is the same as on RC.
     fn choose_srd_retries(&mut self, settings: &mut Settings) -> Result<()> {
-        if self.queues.send_limits().srd.has_rnr_retry {
+        if srd::features(self.addressing.pd())?.has_rnr_retry {
             settings.rnr_retry.get_or_insert(RnrRetry::UNLIMITED);
         } else if settings.rnr_retry.is_some() {
             let message = "this EFA device cannot set `rnr_retry`; leave it out";

@@ -4,7 +4,7 @@ use super::attrs::Settings;
 use super::transition::Step;
 use crate::device::route::PKeyChoice;
 use crate::kinds::{Access, QpState, TransportKind};
-use crate::qp::{Core, QpInfo, srd};
+use crate::qp::{Core, QpInfo};
 use crate::values::{Endpoint, Psn, QKey};
 
 impl Core {
@@ -38,11 +38,9 @@ impl Core {
             ..endpoint
         });
         let limits = self.queues.send_limits();
-        (limits.max_message, limits.read_depth) = (self.addressing.max_message(), 0);
-        if endpoint.transport == TransportKind::Srd {
-            // SRD has no read depth to agree on, so any number of reads may be outstanding.
-            (limits.srd, limits.read_depth) = (srd::features(self.addressing.pd())?, u8::MAX);
-        }
+        limits.set_max_message(self.addressing.max_message());
+        // SRD has no read depth to agree on, so any number of reads may be outstanding.
+        limits.read_depth = if endpoint.transport == TransportKind::Srd { u8::MAX } else { 0 };
 
         self.queues.open()?;
         let outcome = self.transition(QpState::Init, change);

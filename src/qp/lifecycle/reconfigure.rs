@@ -20,7 +20,7 @@ impl Core {
         } else if state == QpState::Init {
             self.lifecycle.agreed.mtu = self.addressing.endpoint().mtu;
         }
-        self.queues.send_limits().max_message = self.addressing.max_message();
+        self.queues.send_limits().set_max_message(self.addressing.max_message());
         outcome
     }
 

@@ -1,7 +1,8 @@
 //! What keeps a queue pair from being destroyed: multicast groups, and bound windows.
 
+use crate::backend::ProviderQp;
 use crate::memory::WindowList;
-use crate::sys::{self, Errno};
+use crate::sys::Errno;
 use crate::values::Gid;
 
 #[derive(Default)]
@@ -11,7 +12,7 @@ pub(super) struct Attachments {
 }
 
 impl Attachments {
-    pub fn attach(&mut self, qp: &mut sys::Qp, group: Gid, lid: u16) -> Result<(), Errno> {
+    pub fn attach(&mut self, qp: &mut ProviderQp, group: Gid, lid: u16) -> Result<(), Errno> {
         if !self.groups.contains(&(group, lid)) {
             qp.attach(group.octets(), lid)?;
             self.groups.push((group, lid));
@@ -20,7 +21,7 @@ impl Attachments {
     }
 
     /// False if it was not attached.
-    pub fn detach(&mut self, qp: &mut sys::Qp, group: Gid, lid: u16) -> Result<bool, Errno> {
+    pub fn detach(&mut self, qp: &mut ProviderQp, group: Gid, lid: u16) -> Result<bool, Errno> {
         let Some(position) = self.groups.iter().position(|known| *known == (group, lid)) else {
             return Ok(false);
         };
@@ -30,7 +31,7 @@ impl Attachments {
     }
 
     /// If one of these fails, the destroy will tell.
-    pub fn remove_all(&mut self, qp: &mut sys::Qp) {
+    pub fn remove_all(&mut self, qp: &mut ProviderQp) {
         for (group, lid) in self.groups.drain(..) {
             let _ = qp.detach(group.octets(), lid);
         }

@@ -7,58 +7,63 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Acquire, Release};
 
-use crate::cq::CqHandle;
+use crate::cq::{AwaitsDrain, CqHandle, StoppedQp};
 use crate::kinds::QpState;
 
-#[derive(Clone, Default)]
-pub(crate) struct Flag(Arc<AtomicBool>);
+#[derive(Default)]
+struct Drained(AtomicBool);
 
-impl Flag {
-    pub fn is_set(&self) -> bool {
-        self.0.load(Acquire)
+impl AwaitsDrain for Drained {
+    fn drained(&self) {
+        self.0.store(true, Release);
     }
 }
 
 /// From one INIT to the next RESET.
 pub(super) struct SrqUse {
-    stage: Stage,
-    last_wqe: Flag,
+    stage: SrqStage,
+    last_wqe: Arc<AtomicBool>,
 }
 
-enum Stage {
+enum SrqStage {
     NotYetReceiving,
     Receiving,
     /// In ERR. The poller sets the flag once it has seen the last receive.
-    Draining(Flag),
+    Draining(Arc<Drained>),
 }
 
 impl SrqUse {
     pub fn new(cq: &CqHandle, qp_num: u32) -> Self {
-        Self { stage: Stage::NotYetReceiving, last_wqe: Flag(cq.device().hub().watch(qp_num)) }
+        Self { stage: SrqStage::NotYetReceiving, last_wqe: cq.device().hub().watch(qp_num) }
     }
 
     pub fn follow(&mut self, state: QpState, cq: &CqHandle) {
         match (&self.stage, state) {
-            (Stage::Draining(_), _) | (_, QpState::Reset | QpState::Init) => {}
+            (SrqStage::Draining(_), _) | (_, QpState::Reset | QpState::Init) => {}
             (_, QpState::Errored) => {
-                let (last_wqe, drained) = (self.last_wqe.clone(), Flag::default());
-                self.stage = Stage::Draining(drained.clone());
-                let has_ended = Box::new(move || last_wqe.is_set());
-                cq.after_flush(has_ended, move || drained.0.store(true, Release));
+                let drained = Arc::<Drained>::default();
+                self.stage = SrqStage::Draining(drained.clone());
+                cq.drain(StoppedQp {
+                    last_wqe: Some(self.last_wqe()),
+                    queues: Some(Vec::new()),
+                    may_leave_orphans: false,
+                    waiter: drained,
+                });
             }
-            _ => self.stage = Stage::Receiving,
+            _ => self.stage = SrqStage::Receiving,
         }
     }
 
     pub fn holds_receives(&self) -> bool {
         match &self.stage {
-            Stage::NotYetReceiving => false,
-            Stage::Receiving => true,
-            Stage::Draining(drained) => !drained.is_set(),
+            SrqStage::NotYetReceiving => false,
+            SrqStage::Receiving => true,
+            SrqStage::Draining(drained) => !drained.0.load(Acquire),
         }
     }
 
-    pub fn last_wqe(&self) -> Flag {
+    /// Set once the device has said that the QP takes no more receives from its SRQ.
+    pub fn last_wqe(&self) -> Arc<AtomicBool> {
         self.last_wqe.clone()
     }
 }

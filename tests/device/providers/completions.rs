@@ -29,7 +29,7 @@ fn deliver(rig: &mut Rig, mut completions: Vec<ibv_wc>) -> Vec<(u64, Option<Stat
 
 #[test]
 fn a_completion_that_overtakes_settles_no_signaled_request() {
-    needs!(Rc);
+    needs!(Rc, Verbs);
     let mut rig = Rig::new();
     let (mut a, _b) = rig.pair_with::<Rc>(QpConfig::default().send_depth(4), QpConfig::default());
     let region = rig.exposed(8);
@@ -48,7 +48,7 @@ fn a_completion_that_overtakes_settles_no_signaled_request() {
 
 #[test]
 fn unsignaled_requests_are_settled_around_a_late_completion() {
-    needs!(Rc);
+    needs!(Rc, Verbs);
     let mut rig = Rig::new();
     let (mut a, _b) = rig.pair_with::<Rc>(QpConfig::default().send_depth(6), QpConfig::default());
     let region = rig.exposed(8);
@@ -68,7 +68,7 @@ fn unsignaled_requests_are_settled_around_a_late_completion() {
 
 #[test]
 fn a_completion_that_names_no_request_settles_none() {
-    needs!(Rc);
+    needs!(Rc, Verbs);
     let mut rig = Rig::new();
     let ((mut a, _b), region) = (rig.pair(), rig.exposed(8));
     a.post(0, Request::write((), region.remote()).unsignaled()).unwrap();
@@ -84,7 +84,7 @@ fn a_completion_that_names_no_request_settles_none() {
 
 #[test]
 fn a_reported_length_cannot_stretch_a_buffer() {
-    needs!(Rc);
+    needs!(Rc, Verbs);
     let mut rig = Rig::new();
     let (mut a, mut b) = rig.pair();
     let _liar = interpose::on_poll(|fetched| fetched.iter_mut().for_each(|wc| wc.byte_len = 9));
@@ -95,7 +95,7 @@ fn a_reported_length_cannot_stretch_a_buffer() {
 
 #[test]
 fn an_overtaken_receive_stays_with_the_device() {
-    needs!(Rc);
+    needs!(Rc, Verbs);
     let mut rig = Rig::new();
     let sender = Rig::new();
     let (mut a, mut b) =
@@ -113,7 +113,7 @@ fn an_overtaken_receive_stays_with_the_device() {
 
 #[test]
 fn after_a_failed_poll_a_flush_does_not_vouch_for_unsignaled_requests() {
-    needs!(Rc);
+    needs!(Rc, Verbs);
     let mut rig = Rig::new();
     let (mut a, _deaf) = rig.pair();
     a.post(0, Request::send(()).unsignaled()).unwrap();
@@ -131,7 +131,7 @@ fn after_a_failed_poll_a_flush_does_not_vouch_for_unsignaled_requests() {
 
 #[test]
 fn a_failed_or_short_poll_is_not_taken_for_an_empty_cq() {
-    needs!(Rc);
+    needs!(Rc, Verbs);
     let mut rig = Rig::new();
     let sender = Rig::new();
     let (mut a, mut b) =
@@ -165,7 +165,7 @@ fn an_unknown_driver_gets_no_init_before_stale_completions_are_polled() {
 
 #[test]
 fn a_queue_pair_made_during_a_poll_is_known_before_its_completion_is_matched() {
-    needs!(Rc);
+    needs!(Rc, Verbs);
     let mut rig = Rig::new();
     let pd = rig.pd.clone();
     let handle = rig.cq.handle();

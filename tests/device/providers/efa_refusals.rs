@@ -93,6 +93,7 @@ fn the_default_inline_size_keeps_send_entries_narrow() {
 /// Each code comes with the status that today's libefa gives it, and with that of an older one.
 #[test]
 fn each_vendor_error_names_its_cause_with_any_libefa() {
+    needs!(Verbs);
     let mut rig = efa();
     for (code, status, cause) in [
         (0x2, IBV_WC_LOC_QP_OP_ERR, "inside the card"),

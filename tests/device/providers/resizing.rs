@@ -11,6 +11,7 @@ fn rig_of_vendor(vendor: u32) -> Rig {
 
 #[test]
 fn a_provider_whose_resize_is_unsafe_or_unknown_is_never_asked() {
+    needs!(Verbs);
     for (vendor, cause) in [(0x14e4, "bnxt_re"), (0x8086, "irdma"), (0x10df, "not known")] {
         let mut rig = rig_of_vendor(vendor);
         let (_spy, calls) = interpose::record();
@@ -24,6 +25,7 @@ fn a_provider_whose_resize_is_unsafe_or_unknown_is_never_asked() {
 
 #[test]
 fn a_provider_whose_resize_is_safe_is_asked_and_may_refuse() {
+    needs!(Verbs);
     for vendor in [0x02c9, 0x15b3, 0x1175, 0xff_ffff] {
         let mut rig = rig_of_vendor(vendor);
         let _kernel = interpose::fail("ibv_resize_cq", libc::ENOMEM);

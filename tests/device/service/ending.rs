@@ -200,7 +200,7 @@ async fn the_keepalive_spares_a_peer_that_is_slow_to_receive() {
 
 #[tokio::test]
 async fn a_cq_that_fails_ends_its_connections() {
-    needs!(Rc);
+    needs!(Rc, Verbs);
     let site = Site::new();
     let (a, b) = site.pair(&Config::default(), &Config::default()).await;
     let _dead = interpose::fail("ibv_poll_cq", libc::EIO);

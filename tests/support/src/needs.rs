@@ -36,6 +36,8 @@ pub enum Need {
     CqEvents,
     /// RESET and destroy while requests are in flight. On EFA and qedr, qpair flushes them first.
     Discarding,
+    /// The provider's own posts and polls, to interpose on, and raw queue pairs and resizing.
+    Verbs,
     Cm,
     /// Traffic between two processes.
     SecondProcess,
@@ -74,6 +76,11 @@ impl Need {
             Self::Discarding => (
                 !matches!(facts.device.vendor_id, 0x1d0f | 0x1077),
                 "the device must be flushed before a RESET or a destroy",
+            ),
+            Self::Verbs => (
+                std::env::var("QPAIR_BACKEND").as_deref() != Ok("mlx5"),
+                "the back end mlx5 passes by the provider's posts and polls, and has no raw queue \
+                 pairs or resizing",
             ),
             Self::Cm => (facts.cm, "rdma_cm cannot reach the port by its GID's address"),
             Self::SecondProcess => (facts.in_kernel, "a simulated card serves one process"),

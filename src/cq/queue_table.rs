@@ -3,21 +3,21 @@
 //! It is a hash table with linear probing. A hit takes a third of the instructions of one in
 //! `HashMap`, which was a quarter of the whole poll.
 
-use super::reader::QueueKey;
+use crate::backend::QueueKey;
 
-pub(super) struct Readers<R> {
+pub(super) struct QueueTable<R> {
     /// A power of two of them, of which at least half are empty.
     places: Vec<Option<(QueueKey, Box<R>)>>,
     len: usize,
 }
 
-impl<R> Default for Readers<R> {
+impl<R> Default for QueueTable<R> {
     fn default() -> Self {
         Self { places: vec![None], len: 0 }
     }
 }
 
-impl<R> Readers<R> {
+impl<R> QueueTable<R> {
     #[inline(always)]
     pub fn get_mut(&mut self, key: QueueKey) -> Option<&mut R> {
         let place = self.find(key);
@@ -80,7 +80,8 @@ mod tests {
     proptest! {
         #[test]
         fn it_behaves_as_a_map(toggles in prop::collection::vec((0..6u32, 1..8u32), 0..200)) {
-            let (mut readers, mut model) = (Readers::default(), HashMap::new());
+            let mut readers = QueueTable::default();
+            let mut model = HashMap::new();
             for (value, (qp_num, serial)) in toggles.into_iter().enumerate() {
                 let key = QueueKey::new(qp_num, serial);
                 let removed = model.remove(&key);

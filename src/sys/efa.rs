@@ -1,15 +1,7 @@
 //! libefa's own interface, through which SRD queue pairs are made.
 
-mod held;
-mod post;
-
 use std::ffi::{CStr, c_int, c_void};
 use std::mem::transmute;
-
-pub(crate) use held::HeldRequests;
-pub(super) use held::Holder;
-pub(crate) use post::Destination;
-pub(super) use post::{post_recv, post_send};
 
 use super::Context;
 use super::bindings::*;
@@ -54,6 +46,8 @@ pub(crate) struct SrdFeatures {
 pub(crate) struct Efa {
     create_qp: CreateQp,
     pub features: SrdFeatures,
+    /// From before rdma-core 59, its poll skips a CQ, or a part of one, that no queue pair uses.
+    pub skips_unused_cqs: bool,
 }
 
 fn symbol(name: &CStr, version: &CStr) -> Option<*mut c_void> {
@@ -82,7 +76,8 @@ impl Efa {
             has_rnr_retry: attr.device_caps & HAS_RNR_RETRY != 0,
             has_old_provider: symbol(c"efadv_query_mr", c"EFA_1.3").is_none(),
         };
-        (code == 0).then_some(Self { create_qp, features })
+        let skips_unused_cqs = symbol(c"efadv_query_cq", c"EFA_1.4").is_none();
+        (code == 0).then_some(Self { create_qp, features, skips_unused_cqs })
     }
 
     /// Makes an extended SRD queue pair, with every operation that there is.
