@@ -104,7 +104,7 @@ fn devices_marks_the_default_and_says_why() {
     assert_mentions(&text, &[device.name(), "firmware", "max_qp_wr", &active, "P_Key 0"]);
     let marked: Vec<&str> = text.lines().filter(|line| line.ends_with("<- default")).collect();
     assert_eq!(marked.len(), 1, "{text}");
-    assert_mentions(&marked[0], &[&local_ip().to_string()]);
+    assert_mentions(&marked[0], &[&local_gid().to_string()]);
     let reason = line(&text, "The default is");
     assert_eq!(reason.contains("RoCE v2, routable and IPv4"), facts().ipv4, "{reason}");
 }
@@ -142,7 +142,7 @@ fn devices_as_json() {
     assert_eq!(port["pkeys"][0], json!({ "index": 0, "value": 0xffff }));
     let best = rows(&port["gids"]).find(|gid| gid["index"] == port["best_gid_index"]).unwrap();
     assert_fields(best, "index gid gid_type interface");
-    assert_eq!(best["gid"], json!(local_ip()));
+    assert_eq!(best["gid"], json!(local_gid()));
     assert_eq!(best["gid_type"] == "RoCE v2", facts().ipv4 || facts().link_local, "{best}");
 }
 

@@ -149,7 +149,8 @@ fn deadlines_and_bad_arguments() {
         &["56", "57"],
     );
     assert_eq!(
-        Listener::<Rc>::bind((Ipv4Addr::LOCALHOST, 0).into()).unwrap_err().kind(),
+        // A simulated card has 127.0.0.1.
+        Listener::<Rc>::bind(([127, 0, 0, 9], 0).into()).unwrap_err().kind(),
         ErrorKind::NoDevice
     );
     assert_eq!(Listener::<Rc>::bind(address).unwrap_err().kind(), ErrorKind::AddressInUse);
@@ -329,13 +330,12 @@ fn members_of_a_group_get_its_datagrams_until_they_detach() {
     assert_eq!(first.sender().unwrap().qp_num(), sender.qp_num());
 
     member.detach(&mut leaves).unwrap();
-    sender
-        .post_send_to(
-            3,
-            b"to one",
-            &sender.multicast_handle("239.1.2.3".parse().unwrap(), 0).unwrap(),
-        )
-        .unwrap();
+    // Only on RoCE is a group's address its GID.
+    let to = match facts().is_roce() {
+        true => sender.multicast_handle("239.1.2.3".parse().unwrap(), 0).unwrap(),
+        false => to,
+    };
+    sender.post_send_to(3, b"to one", &to).unwrap();
     assert_eq!(rig.succeed::<2>().map(|done| done.tag()), [1, 3]);
     rig.assert_quiet();
     member.leave().unwrap();

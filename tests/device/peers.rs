@@ -1,4 +1,4 @@
-//! The library against rdma-core's own tools. The ports are 20500 to 20999.
+//! The library against rdma-core's own tools. Their ports of rdma_cm are 20500 to 20999.
 
 #[cfg(feature = "cm")]
 mod rdma_cm;

@@ -19,11 +19,13 @@ $(OUT)/selftest-%: tests/%.c $(wildcard tests/*.h) | $(LIBRARY)
 	$(CC) $(CFLAGS) -o $@ $< -libverbs $(or $(LIBRARIES),-l$*) $(LIBRARY)
 
 $(OUT)/selftest-doorbells: LIBRARIES = -lmlx5 -pthread
+$(OUT)/selftest-fabric: LIBRARIES = -lefa
+$(OUT)/selftest-cm: LIBRARIES = -lrdmacm
 
 $(OUT)/srq_race: cases/srq_race.c tests/rig.h $(LIBRARY)
 	$(CC) $(CFLAGS) -rdynamic -o $@ $< -libverbs -ldl $(LIBRARY)
 
-selftests: $(OUT)/selftest-mlx5 $(OUT)/selftest-efa $(OUT)/selftest-doorbells
+selftests: $(patsubst tests/%.c,$(OUT)/selftest-%,$(wildcard tests/*.c))
 
 # cppcheck reads no system header, but must know the list macros.
 lint:

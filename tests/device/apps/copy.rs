@@ -1,4 +1,4 @@
-//! `copy`, on the ports 21000 to 21099.
+//! `copy`, between two processes.
 
 use std::fs;
 use std::io::Write;
@@ -10,7 +10,7 @@ use super::relay::{CHECKSUM, Relay, Relayed, TAKEN};
 use crate::support::copy_log::assert_resumed_on_one_qp;
 use crate::support::process::{Process, eventually};
 use crate::support::scratch::{Scratch, noise};
-use crate::support::{assert_mentions, needs};
+use crate::support::{assert_mentions, free_port, needs};
 
 /// What `copy` holds at once.
 const RING: usize = 1 << 20;
@@ -21,27 +21,35 @@ struct Transfer {
     source: Scratch,
     target: Scratch,
     sender: Process,
+    port: u16,
 }
 
 impl Transfer {
-    fn offer(port: u16, len: usize, options: &str) -> Self {
-        let (bytes, source) = (noise(len), Scratch::new());
+    fn offer(len: usize, options: &str) -> Self {
+        let bytes = noise(len);
+        let source = Scratch::new();
+        let port = free_port();
         let file = source.file("file", &bytes);
         let mut sender = Process::example(&format!(
             "copy send {file} --listen 127.0.0.1:{port} --timeout 100 {options}"
         ));
         sender.until_it_says("listening");
-        Self { bytes, source, target: Scratch::new(), sender }
+        Self { bytes, source, target: Scratch::new(), sender, port }
     }
 
-    fn receive(&self, port: u16) -> Process {
+    fn receive(&self) -> Process {
+        self.receive_from(self.port)
+    }
+
+    fn receive_from(&self, port: u16) -> Process {
         let file = self.target.path("file");
         Process::example(&format!("copy receive {file} --from 127.0.0.1:{port} --timeout 100"))
     }
 
     /// The sender never hears that a slot is free, so the copy stops after one ring.
-    fn receive_a_part(&self, port: u16) -> (Process, Relay, Relayed) {
-        let (relay, mut receiver) = (Relay::new(port + 1, port), self.receive(port + 1));
+    fn receive_a_part(&self) -> (Process, Relay, Relayed) {
+        let relay = Relay::new(self.port);
+        let mut receiver = self.receive_from(relay.port());
         let held = relay.next(|bytes| {
             if bytes.starts_with(TAKEN) {
                 bytes.clear();
@@ -63,9 +71,9 @@ impl Transfer {
 #[test]
 fn copies_empty_odd_and_multi_chunk_files() {
     needs!(Rc, SecondProcess);
-    for (port, len) in [(21000, 0), (21001, 4099), (21002, 2 * RING + 77)] {
-        let mut transfer = Transfer::offer(port, len, "");
-        transfer.assert_completes(&mut transfer.receive(port));
+    for len in [0, 4099, 2 * RING + 77] {
+        let mut transfer = Transfer::offer(len, "");
+        transfer.assert_completes(&mut transfer.receive());
         assert_eq!(transfer.target.names(), ["file"]);
     }
 }
@@ -73,8 +81,8 @@ fn copies_empty_odd_and_multi_chunk_files() {
 #[test]
 fn resumes_on_the_same_queue_pairs() {
     needs!(Rc, SecondProcess);
-    let mut transfer = Transfer::offer(21010, RING + RING / 2, "");
-    let (mut receiver, relay, held) = transfer.receive_a_part(21010);
+    let mut transfer = Transfer::offer(RING + RING / 2, "");
+    let (mut receiver, relay, held) = transfer.receive_a_part();
     drop(held);
     let _second = relay.next(|_| {});
     transfer.assert_completes(&mut receiver);
@@ -85,22 +93,26 @@ fn resumes_on_the_same_queue_pairs() {
 #[test]
 fn a_killed_receiver_leaves_no_file_by_that_name_and_the_sender_serves_the_next() {
     needs!(Rc, SecondProcess);
-    let mut transfer = Transfer::offer(21020, RING + 1, "");
-    let (mut receiver, _relay, _held) = transfer.receive_a_part(21020);
+    let mut transfer = Transfer::offer(RING + 1, "");
+    let (mut receiver, _relay, _held) = transfer.receive_a_part();
     receiver.kill();
     assert_eq!(transfer.target.names(), [format!("file.{}.partial", receiver.pid())]);
 
-    TcpStream::connect("127.0.0.1:21020").unwrap().write_all(b"GET / HTTP/1.0\r\n\r\n").unwrap();
+    TcpStream::connect(("127.0.0.1", transfer.port))
+        .unwrap()
+        .write_all(b"GET / HTTP/1.0\r\n\r\n")
+        .unwrap();
     transfer.sender.until_it_says("the peer is not `copy`");
-    transfer.assert_completes(&mut transfer.receive(21020));
+    transfer.assert_completes(&mut transfer.receive());
 }
 
 #[test]
 fn a_wrong_checksum_keeps_the_old_file() {
     needs!(Rc, SecondProcess);
-    let mut transfer = Transfer::offer(21030, 1000, "");
+    let mut transfer = Transfer::offer(1000, "");
     let old = transfer.target.file("file", b"old");
-    let (relay, mut receiver) = (Relay::new(21031, 21030), transfer.receive(21031));
+    let relay = Relay::new(transfer.port);
+    let mut receiver = transfer.receive_from(relay.port());
     let _relayed = relay.next(|bytes| {
         if bytes.starts_with(CHECKSUM) {
             bytes[CHECKSUM.len()] ^= 1;
@@ -115,9 +127,9 @@ fn a_wrong_checksum_keeps_the_old_file() {
 #[test]
 fn a_file_that_shrinks_fails_both_sides() {
     needs!(Rc, SecondProcess);
-    let mut transfer = Transfer::offer(21040, 300_000, "");
+    let mut transfer = Transfer::offer(300_000, "");
     transfer.source.file("file", &transfer.bytes[..200_000]);
-    transfer.receive(21040).fails(&["the peer gave up", "changed during the copy"]);
+    transfer.receive().fails(&["the peer gave up", "changed during the copy"]);
     transfer.sender.fails(&["changed during the copy"]);
     assert_eq!(transfer.target.names(), [""; 0]);
 }
@@ -126,19 +138,22 @@ fn a_file_that_shrinks_fails_both_sides() {
 fn bad_input_is_explained() {
     needs!(Rc);
     let scratch = Scratch::new();
-    let (file, directory) = (scratch.path("file"), scratch.path(""));
-    let fails = |line: String, why| Process::example(&format!("copy {line}")).fails(&[why]);
-    let (listen, from) = ("--listen 127.0.0.1:21050", "--from 127.0.0.1:21050");
+    let file = scratch.path("file");
+    let directory = scratch.path("");
+    let fails = |line: String, why: &str| Process::example(&format!("copy {line}")).fails(&[why]);
+    let address = format!("127.0.0.1:{}", free_port());
+    let listen = format!("--listen {address}");
+    let from = format!("--from {address}");
 
     fails(format!("send {file} {listen}"), "No such file");
     fails(format!("send {directory} {listen}"), "not a regular file");
     fails(format!("receive {directory} {from}"), "not a regular file");
     fails(format!("receive {file}/below {from}"), "cannot create");
     fails(format!("receive {file} {from} --device no_such_0"), "no_such_0");
-    fails(format!("receive {file} {from}"), "nobody listens on 127.0.0.1:21050");
-    Transfer::offer(21051, 1, "--patience 0").sender.fails(&["nobody connected"]);
+    fails(format!("receive {file} {from}"), &format!("nobody listens on {address}"));
+    Transfer::offer(1, "--patience 0").sender.fails(&["nobody connected"]);
 
-    let stranger = TcpListener::bind("127.0.0.1:21050").unwrap();
+    let stranger = TcpListener::bind(&address).unwrap();
     stranger.set_nonblocking(true).unwrap();
     let mut receiver = Process::example(&format!("copy receive {file} {from}"));
     let (mut stream, _) = eventually(|| stranger.accept().map_err(|error| error.to_string()));

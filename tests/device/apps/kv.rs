@@ -8,7 +8,7 @@ use qpair::{ErrorKind, QpConfig, Rc, RequestKind, cm};
 use crate::support::kv_server::KvServer;
 use crate::support::process::Process;
 use crate::support::scratch::noise;
-use crate::support::{PATIENCE, Rig, assert_mentions, local_ip, needs};
+use crate::support::{Need, PATIENCE, Rig, assert_mentions, has, local_ip, needs};
 
 const ENDLESS: &str = "--rounds 1000000000";
 
@@ -50,7 +50,8 @@ fn the_protocol_has_these_bytes() {
     needs!(Rc, Srq, Cm);
     let server = KvServer::start(address(21140), "--capacity 100 --keepalive 1");
     let mut rig = Rig::new();
-    let (value, qp) = (rig.exposed(65536), rig.init::<Rc>(QpConfig::default()));
+    let value = rig.exposed(65536);
+    let qp = rig.init::<Rc>(QpConfig::default());
     let route = cm::Route::<Rc>::resolve(server.address, PATIENCE).unwrap().wait().unwrap();
     let connecting = route.connect(qp, &value.remote().to_bytes(), PATIENCE).unwrap();
     let (mut qp, _connection) = connecting.wait().unwrap();
@@ -95,7 +96,10 @@ fn killed_clients_cost_the_server_nothing() {
         server.until_it_has_keys(16 * round);
         if round == 1 {
             let busy = server.usage();
-            assert_eq!((busy.qps, busy.cm_ids), (4, 5));
+            assert_eq!(busy.qps, 4);
+            if has(Need::KernelDevice) {
+                assert_eq!(busy.cm_ids, 5);
+            }
             server.client("get key").fails(&["too many clients"]);
         }
         client.kill();

@@ -19,10 +19,14 @@ pub struct Relay {
 pub struct Relayed([TcpStream; 2]);
 
 impl Relay {
-    pub fn new(port: u16, sender_port: u16) -> Self {
-        let listener = TcpListener::bind(("127.0.0.1", port)).unwrap();
+    pub fn new(sender_port: u16) -> Self {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         listener.set_nonblocking(true).unwrap();
         Self { listener, sender_port }
+    }
+
+    pub fn port(&self) -> u16 {
+        self.listener.local_addr().unwrap().port()
     }
 
     /// Relays the next connection. `edit` sees what either side sends, and may change it.
@@ -30,7 +34,8 @@ impl Relay {
         let (receiver, _) = eventually(|| self.listener.accept().map_err(|e| e.to_string()));
         let sender = TcpStream::connect(("127.0.0.1", self.sender_port)).unwrap();
         for (from, to) in [(&receiver, &sender), (&sender, &receiver)] {
-            let (mut from, mut to) = (from.try_clone().unwrap(), to.try_clone().unwrap());
+            let mut from = from.try_clone().unwrap();
+            let mut to = to.try_clone().unwrap();
             from.set_read_timeout(Some(deadline())).unwrap();
             thread::spawn(move || {
                 let mut block = [0; 4096];

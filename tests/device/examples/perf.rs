@@ -3,15 +3,16 @@
 use crate::support::process::Process;
 use crate::support::*;
 
-fn start(port: u16, server: &str, client: &str) -> (Process, Process) {
+fn start(server: &str, client: &str) -> (Process, Process) {
+    let port = free_port();
     let server = Process::start(example("perf"), &format!("{server} -e -p {port}"));
     let server = server.listening_on_tcp(port);
     (server, Process::start(example("perf"), &format!("{client} -e -p {port} 127.0.0.1")))
 }
 
 /// The client's figures.
-fn measure<const N: usize>(port: u16, test: &str, mentions: &[&str]) -> [f64; N] {
-    let (mut server, mut client) = start(port, test, test);
+fn measure<const N: usize>(test: &str, mentions: &[&str]) -> [f64; N] {
+    let (mut server, mut client) = start(test, test);
     let output = client.succeeds();
     server.succeeds();
     assert_mentions(&output, mentions);
@@ -19,16 +20,16 @@ fn measure<const N: usize>(port: u16, test: &str, mentions: &[&str]) -> [f64; N]
     figures.map(|figure| figure.parse().unwrap()).collect::<Vec<f64>>().try_into().unwrap()
 }
 
-fn latency(port: u16, test: &str, path: &str) {
-    let [ranked @ .., mean] = measure::<7>(port, &format!("{test} -n 20"), &["p99.9[us]", path]);
+fn latency(test: &str, path: &str) {
+    let [ranked @ .., mean] = measure::<7>(&format!("{test} -n 20"), &["p99.9[us]", path]);
     assert!(ranked[0] > 0.0 && ranked.is_sorted(), "{ranked:?}");
     assert!((ranked[0]..=ranked[5]).contains(&mean), "{mean} is outside {ranked:?}");
 }
 
 /// More messages than either queue holds.
-fn bandwidth(port: u16, operation: &str) {
+fn bandwidth(operation: &str) {
     let test = format!("{operation} bw -s 8192 -n 100 -t 8 -r 16 -m 1024");
-    let [mebibytes, _, messages] = measure(port, &test, &["MiB/s", "MTU 1024"]);
+    let [mebibytes, _, messages] = measure(&test, &["MiB/s", "MTU 1024"]);
     assert!(
         messages > 0.0 && (messages / 128.0 - mebibytes).abs() < 0.01,
         "{messages}, {mebibytes}"
@@ -38,29 +39,29 @@ fn bandwidth(port: u16, operation: &str) {
 #[test]
 fn send() {
     needs!(Rc, SecondProcess);
-    latency(20200, "send lat -r 4", ", inline");
-    bandwidth(20201, "send");
+    latency("send lat -r 4", ", inline");
+    bandwidth("send");
 }
 
 #[test]
 fn write() {
     needs!(Rc, SecondProcess);
-    latency(20202, "write lat", ", inline");
-    latency(20203, "write lat -s 1001", "not inline");
-    bandwidth(20204, "write");
+    latency("write lat", ", inline");
+    latency("write lat -s 1001", "not inline");
+    bandwidth("write");
 }
 
 #[test]
 fn read() {
     needs!(Rc, SecondProcess);
-    latency(20205, "read lat", "not inline");
-    bandwidth(20206, "read");
+    latency("read lat", "not inline");
+    bandwidth("read");
 }
 
 #[test]
 fn sides_that_disagree_both_say_so() {
     needs!(Rc, SecondProcess);
-    let (server, client) = start(20207, "read lat", "write bw");
+    let (server, client) = start("read lat", "write bw");
     for mut side in [server, client] {
         side.fails(&["read lat", "write bw"]);
     }

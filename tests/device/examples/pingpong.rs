@@ -18,7 +18,8 @@ fn theirs(name: &str, flags: &str) -> Process {
 type Side = fn(&str, &str) -> Process;
 
 /// Both sides sleep on their CQs: two that spin would starve the other tests.
-fn pair(name: &str, server: Side, client: Side, port: u16, size: usize, more: &str) {
+fn pair(name: &str, server: Side, client: Side, size: usize, more: &str) {
+    let port = free_port();
     let flags = format!("-p {port} -s {size} -n 50 -c -e {more}");
     let mut server = server(name, &flags).listening_on_tcp(port);
     let mut client = client(name, &format!("{flags} 127.0.0.1"));
@@ -32,51 +33,54 @@ fn pair(name: &str, server: Side, client: Side, port: u16, size: usize, more: &s
 #[test]
 fn rc_client_of_rdma_core() {
     needs!(Rc, SecondProcess);
-    pair("rc_pingpong", theirs, ours, 20000, 10_000, "");
+    pair("rc_pingpong", theirs, ours, 10_000, "");
 }
 
 #[test]
 fn rc_server_for_rdma_core() {
     needs!(Rc, SecondProcess);
-    pair("rc_pingpong", ours, theirs, 20001, 10_000, "-m 512");
+    pair("rc_pingpong", ours, theirs, 10_000, "-m 512");
 }
 
 #[test]
 fn ud_client_of_rdma_core() {
     needs!(SecondProcess);
-    pair("ud_pingpong", theirs, ours, 20002, 1024, "");
+    pair("ud_pingpong", theirs, ours, 1024, "");
 }
 
 #[test]
 fn ud_server_for_rdma_core() {
     needs!(SecondProcess);
-    pair("ud_pingpong", ours, theirs, 20003, 1000, "");
+    pair("ud_pingpong", ours, theirs, 1000, "");
 }
 
 #[test]
 fn rc_with_itself_polling_on_a_chosen_address() {
     needs!(Rc, SecondProcess);
-    let flags = format!("{} -p 20004 -n 5 -c", default_address_flags());
-    let mut server = ours("rc_pingpong", &flags).listening_on_tcp(20004);
+    let port = free_port();
+    let flags = format!("{} -p {port} -n 5 -c", default_address_flags());
+    let mut server = ours("rc_pingpong", &flags).listening_on_tcp(port);
     let mut client = ours("rc_pingpong", &format!("{flags} 127.0.0.1"));
     for output in [client.succeeds(), server.succeeds()] {
-        assert_mentions(&output, &["40960 bytes in", &local_ip().to_string()]);
+        assert_mentions(&output, &["40960 bytes in", &local_gid().to_string()]);
     }
 }
 
 #[test]
 fn the_check_notices_a_wrong_message() {
     needs!(Rc, SecondProcess);
-    let mut server = ours("rc_pingpong", "-p 20005 -c -e").listening_on_tcp(20005);
+    let port = free_port();
+    let mut server = ours("rc_pingpong", &format!("-p {port} -c -e")).listening_on_tcp(port);
     // Without -c it leaves out the marks.
-    let _client = theirs("rc_pingpong", "-p 20005 -e 127.0.0.1");
+    let _client = theirs("rc_pingpong", &format!("-p {port} -e 127.0.0.1"));
     server.fails(&["invalid data in message 1"]);
 }
 
 #[test]
 fn a_foreign_client_is_an_error() {
-    let mut server = ours("ud_pingpong", "-p 20006").listening_on_tcp(20006);
-    let mut stream = TcpStream::connect("127.0.0.1:20006").unwrap();
+    let port = free_port();
+    let mut server = ours("ud_pingpong", &format!("-p {port}")).listening_on_tcp(port);
+    let mut stream = TcpStream::connect(("127.0.0.1", port)).unwrap();
     stream.write_all(&[b'?'; 52]).unwrap();
     server.fails(&["no pingpong", "???"]);
 }

@@ -22,9 +22,10 @@ const DONE: &[u8; 5] = b"done\0";
 #[test]
 fn as_its_client() {
     needs!(Rc, Srq, SecondProcess);
-    let tool = tool("-p 20510").listening_on_tcp(20510);
+    let port = free_port();
+    let tool = tool(&format!("-p {port}")).listening_on_tcp(port);
     let (mut side, qps) = Side::new();
-    let mut stream = TcpStream::connect("127.0.0.1:20510").unwrap();
+    let mut stream = TcpStream::connect(("127.0.0.1", port)).unwrap();
     stream.write_all(&addresses(&qps)).unwrap();
     let mut qps = connect_all(qps, &mut stream);
     stream.write_all(DONE).unwrap();
@@ -39,9 +40,9 @@ fn as_its_client() {
 #[test]
 fn as_its_server() {
     needs!(Rc, Srq, SecondProcess);
-    let listener = TcpListener::bind("127.0.0.1:20511").unwrap();
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
     listener.set_nonblocking(true).unwrap();
-    let tool = tool("-p 20511 127.0.0.1");
+    let tool = tool(&format!("-p {} 127.0.0.1", listener.local_addr().unwrap().port()));
     let (mut side, qps) = Side::new();
     let (mut stream, _) = eventually(|| listener.accept().map_err(|error| error.to_string()));
     let ours = addresses(&qps);

@@ -52,7 +52,8 @@ fn as_server(address: SocketAddr) {
 
     let senders = rig.succeed::<COUNT>().map(|datagram| sender(&datagram));
     assert_eq!(senders, [senders[0]; COUNT]);
-    assert_eq!(senders[0].gid(), Some(address.ip().into()));
+    // On InfiniBand a datagram within the subnet has no routing header.
+    assert_eq!(senders[0].gid(), facts().is_roce().then(|| address.ip().into()));
     let back = qp.reply_handle(&senders[0]).unwrap();
     send_all(&rig, &mut qp, &back);
     rig.succeed::<COUNT>();

@@ -46,28 +46,28 @@ EXPORT void *qpair_sim_device_memory(size_t length)
 		discard(memory);
 		return NULL;
 	}
-	pthread_mutex_lock(&sim_lock);
+	lock();
 	LIST_INSERT_HEAD(&allocations, memory, link);
-	pthread_mutex_unlock(&sim_lock);
+	unlock();
 	return memory->forbidden;
 }
 
 EXPORT void qpair_sim_device_copy(void *to, const void *from, size_t length)
 {
-	pthread_mutex_lock(&sim_lock);
+	lock();
 	memmove(device_memory_reach(to, length), device_memory_reach(from, length), length);
-	pthread_mutex_unlock(&sim_lock);
+	unlock();
 }
 
 EXPORT int qpair_sim_device_free(void *at)
 {
-	pthread_mutex_lock(&sim_lock);
+	lock();
 	struct device_memory *memory = device_memory_find(at, 1);
 	int code = !memory || memory->forbidden != at ? EINVAL : memory->regions ? EBUSY : 0;
 	if (!code) {
 		LIST_REMOVE(memory, link);
 		discard(memory);
 	}
-	pthread_mutex_unlock(&sim_lock);
+	unlock();
 	return code;
 }

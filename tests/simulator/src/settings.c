@@ -4,7 +4,7 @@
 #include <limits.h>
 #include <stdio.h>
 
-#include "sim.h"
+#include "fabric/fabric.h"
 
 const struct model *model;
 struct arming_traits arming_traits;
@@ -38,6 +38,7 @@ __attribute__((constructor)) static void choose_card(void)
 	Dl_info self;
 
 	model = card == EFA ? &efa_model : &mlx5_model;
+	fabric.card = cards[card];
 	fabric.roce = card == MLX5;
 	fabric.infiniband = card == MLX5_IB;
 	fabric.port_count = 1 + SETTING("QPAIR_SIM_DEVICES", "1", "2");

@@ -232,7 +232,11 @@ static void short_send(void)
 {
 	post_recv(AREA);
 	post(REQUEST(SEND), source_mr, 8);
-	qpair_sim_step(); /* a child process has no card thread */
+	settle();
+}
+
+static void take_short_send(void)
+{
 	expect(RECV_ID, IBV_WC_SUCCESS);
 	expect(SEND_ID, IBV_WC_SUCCESS);
 }
@@ -241,10 +245,12 @@ static void short_send(void)
 static void short_send_with_and_without_scatter(void)
 {
 	new_pair(IBV_QPT_RC, NULL, 7);
-	CHECK(faults(short_send));
+	short_send();
+	CHECK(faults(take_short_send));
 	scatter_to_cqe = false;
 	new_pair(IBV_QPT_RC, NULL, 7);
 	short_send();
+	take_short_send();
 	scatter_to_cqe = true;
 }
 

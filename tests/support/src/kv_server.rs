@@ -3,6 +3,7 @@
 use std::fs;
 use std::net::SocketAddr;
 
+use crate::listening::claims_on_card;
 use crate::process::{Process, eventually};
 
 pub struct KvServer {
@@ -14,6 +15,7 @@ pub struct KvServer {
 #[derive(Debug, Default, PartialEq)]
 pub struct Usage {
     pub qps: usize,
+    /// A simulated card shows no identifiers but listeners, and no regions.
     pub cm_ids: usize,
     pub regions: usize,
     pub fds: usize,
@@ -34,7 +36,7 @@ impl KvServer {
         self.status();
         self.process.until("sleep", |process| {
             let wait = fs::read_to_string(format!("/proc/{}/wchan", process.pid()));
-            wait.is_ok_and(|function| function.starts_with("futex"))
+            wait.is_ok_and(|function| function.contains("futex"))
         });
         self.idle = self.usage();
         assert_eq!((self.idle.qps, self.idle.cm_ids), (0, 1), "{:?}", self.idle);
@@ -76,6 +78,14 @@ impl KvServer {
     }
 
     fn count_once(&self, kind: &str) -> usize {
+        if !crate::facts().in_kernel {
+            let claims = |kind| claims_on_card(&self.process.pid().to_string(), kind);
+            return match kind {
+                "qp" => claims("qps"),
+                "cm_id" => claims("listeners"),
+                _ => 0,
+            };
+        }
         // The kernel names the thread that made each.
         let threads = fs::read_dir(format!("/proc/{}/task", self.process.pid())).unwrap();
         let ours: Vec<String> = threads

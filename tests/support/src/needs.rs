@@ -82,8 +82,8 @@ impl Need {
                 "the back end mlx5 passes by the provider's posts and polls, and has no raw queue \
                  pairs or resizing",
             ),
-            Self::Cm => (facts.cm, "rdma_cm cannot reach the port by its GID's address"),
-            Self::SecondProcess => (facts.in_kernel, "a simulated card serves one process"),
+            Self::Cm => (facts.cm, "rdma_cm cannot reach the port by a known address"),
+            Self::SecondProcess => (facts.second_process, "QPAIR_SIM_FABRIC is not set"),
             Self::KernelDevice => (facts.in_kernel, "the kernel does not know a simulated card"),
             Self::Rxe => (facts.is_rxe(), "the device is not rxe"),
             Self::Srd | Self::SrdRead | Self::SrdWrite if facts.srd.is_none() => (false, NO_SRD),

@@ -3,7 +3,7 @@
 
 use std::fs::File;
 use std::net::Ipv6Addr;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::ptr::null_mut;
 use std::sync::LazyLock;
 
@@ -25,6 +25,8 @@ pub struct Facts {
     /// Whether it has one for a link-local IPv6 address.
     pub link_local: bool,
     pub cm: bool,
+    /// Whether another process on this machine can be reached.
+    pub second_process: bool,
     /// With libefa, the `device_caps` that it reports.
     pub srd: Option<u32>,
     /// False for a simulated card.
@@ -71,12 +73,19 @@ pub fn facts() -> &'static Facts {
     &FACTS
 }
 
+/// The directory through which simulated cards reach those of other processes.
+pub(crate) fn simulated_fabric() -> Option<PathBuf> {
+    std::env::var_os("QPAIR_SIM_FABRIC").filter(|path| !path.is_empty()).map(PathBuf::from)
+}
+
 fn probe() -> Facts {
     let opened = qpair::Device::open_default().expect("these tests need an RDMA device");
     let context: *mut ibv_context = opened.as_raw().cast();
     let in_kernel = std::env::var_os("QPAIR_CARD").is_none_or(|card| card.is_empty())
         && Path::new("/sys/class/infiniband").join(opened.name()).exists();
-    let (mut device, mut port) = (ibv_device_attr::default(), ibv_port_attr::default());
+    let second_process = in_kernel || simulated_fabric().is_some();
+    let mut device = ibv_device_attr::default();
+    let mut port = ibv_port_attr::default();
     // SAFETY: the context is open, and each object is checked, used only here, and then destroyed.
     unsafe {
         assert_eq!(ibv_query_device(context, &mut device), 0);
@@ -98,7 +107,11 @@ fn probe() -> Facts {
             cq_events: has_cq_events(context),
             ipv4,
             link_local: addresses.iter().any(Ipv6Addr::is_unicast_link_local),
-            cm: in_kernel && ipv4 && File::open("/dev/infiniband/rdma_cm").is_ok(),
+            // On real InfiniBand, the address is that of an IPoIB interface, which we do not know.
+            cm: second_process
+                && (ipv4 || !in_kernel)
+                && File::open("/dev/infiniband/rdma_cm").is_ok(),
+            second_process,
             srd: efa_capabilities(context),
             in_kernel,
         };

@@ -2,7 +2,7 @@
 #ifndef EFA_H
 #define EFA_H
 
-#include "../sim.h"
+#include "../fabric/fabric.h"
 #include "formats.h"
 
 /* A device reports these to its driver, so they are in no source. */
@@ -44,9 +44,10 @@ struct efa_cq {
 /* A send queue entry that the card has fetched. Its place in the ring may be used again. */
 struct request {
 	struct send_entry entry;
+	struct exchange *exchange; /* while another process has it */
 	uint64_t due;
 	uint8_t rnr_naks;
-	bool cancelled;
+	bool cancelled, met_silence;
 };
 
 struct efa_qp {
@@ -74,6 +75,7 @@ struct peer {
 	const struct object *pd;
 	uint8_t gid[16];
 	unsigned handles;
+	bool has_answered;
 };
 
 struct efa_device {
@@ -95,6 +97,8 @@ uint16_t peer_find(const struct object *pd, const uint8_t *gid);
 
 /* What the card does for the driver. */
 unsigned efa_run(void);
+struct frame *efa_receive(const struct frame *frame);
+void efa_drop_requests(struct efa_qp *qp);
 void efa_fetch(struct efa_qp *qp);
 unsigned efa_flush_sends(struct efa_qp *qp);
 unsigned efa_flush(struct efa_qp *qp);

@@ -5,7 +5,7 @@
 #include <infiniband/mlx5dv.h>
 #include <rdma/mlx5-abi.h>
 
-#include "../sim.h"
+#include "../fabric/fabric.h"
 
 /* The limits are those usual for a ConnectX-5. */
 enum {
@@ -93,9 +93,10 @@ struct qp {
 		struct ib_uverbs_query_qp_resp attr;
 		uint16_t sq_rung, sq_consumed, rq_consumed;
 		uint16_t rq_at_error; /* the receives that had been posted when ERR was last entered */
-		uint8_t timeouts, rnr_naks;
+		uint8_t timeouts, rnr_naks, peer_rnr_timer;
 		uint64_t retry_at, unrung_ns;
 		bool timed_out, established;
+		struct exchange *exchange; /* of the request that another process has */
 	} card;
 	LIST_HEAD(group_list, group) groups;
 	TAILQ_ENTRY(qp) link;
@@ -109,6 +110,8 @@ struct bfreg *bfreg_of(const struct qp *qp);
 
 /* What the card does for the driver. */
 unsigned mlx5_run(void);
+struct frame *mlx5_receive(const struct frame *frame);
+void mlx5_forget(void);
 void qp_enter_error(struct qp *qp);
 void qp_flush(struct qp *qp);
 void cq_start(struct cq *cq);

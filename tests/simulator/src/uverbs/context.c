@@ -16,7 +16,7 @@ int uverbs_get_context(struct call *call, size_t driver_size)
 	async->users++;
 	*context = (struct context){ .async = async, .port = call->file->port, .driver = driver };
 	call->file->context = context;
-	fabric_load();
+	LIST_INSERT_HEAD(&contexts, context, link);
 	engine_attach();
 	out->async_fd = async->fd;
 	out->num_comp_vectors = model->completion_vectors;

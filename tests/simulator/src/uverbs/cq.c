@@ -20,7 +20,7 @@ int uverbs_create_cq(struct call *call, size_t size)
 
 	if (in->comp_vector >= model->completion_vectors)
 		return EINVAL;
-	if (in->comp_channel >= 0 && (!channel || !channel->event_size))
+	if (in->comp_channel >= 0 && (!channel || channel->event_size != sizeof(struct ib_uverbs_comp_event_desc)))
 		return EBADF;
 	struct object *cq = object_new(call->context, KIND_CQ, size);
 	if (!cq)

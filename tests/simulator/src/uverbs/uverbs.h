@@ -2,11 +2,11 @@
 #ifndef UVERBS_H
 #define UVERBS_H
 
-#include "../sim.h"
+#include "../fabric/fabric.h"
 
 #define COMMAND(name) [IB_USER_VERBS_CMD_##name]
 
-enum { WIDTH_4X = 2, SPEED_25G = 32, LINK_UP = 5 };
+enum { WIDTH_4X = 2, SPEED_25G = 32, LINK_POLLING = 2, LINK_UP = 5 };
 
 /* A command. Every buffer is large enough for any structure, and is padded with zeros. */
 struct call {

@@ -17,9 +17,18 @@ void publish_completions(void);
 /* requester.c */
 unsigned serve_requests(struct efa_qp *qp);
 
+/* What travels to a responder, apart from the data. */
+struct efa_message {
+	struct send_entry entry;
+	uint64_t length;
+	int32_t to_place;
+	uint16_t from_qp;
+	bool srd, takes_unsolicited_writes;
+	uint8_t from_gid[16];
+};
+
 /* responder.c */
-enum status efa_respond(struct efa_qp *qp, const struct efa_qp *from, const struct send_entry *entry,
-			const struct pieces *data);
+enum status efa_deliver(const struct efa_message *message, const struct pieces *data);
 unsigned flush_receives(struct efa_qp *qp);
 
 #endif

@@ -1,7 +1,7 @@
 /* The send queue: fetching its entries, and carrying them out. */
 #include "card.h"
 
-enum { RNR_DELAY_NS = 100000, UNREACHABLE_AFTER_NS = 100000000, LATER = -1 };
+enum { RNR_DELAY_NS = 100000, UNREACHABLE_AFTER_NS = 100000000, LATER = -1, SILENCE = -2 };
 
 void efa_fetch(struct efa_qp *qp)
 {
@@ -15,8 +15,17 @@ void efa_fetch(struct efa_qp *qp)
 	}
 }
 
-static void finish(const struct efa_qp *qp, const struct send_entry *entry, enum status status)
+void efa_drop_requests(struct efa_qp *qp)
 {
+	while (qp->card.request_count)
+		exchange_drop(&qp->requests[--qp->card.request_count].exchange);
+}
+
+static void finish(const struct efa_qp *qp, struct request *request, enum status status)
+{
+	const struct send_entry *entry = &request->entry;
+
+	exchange_drop(&request->exchange);
 	efa_complete(qp, (struct completion){
 		.request_id = entry->request_id, .status = status, .queue = QUEUE_SEND, .operation = entry->operation,
 	});
@@ -27,7 +36,7 @@ unsigned efa_flush_sends(struct efa_qp *qp)
 	efa_fetch(qp);
 	unsigned count = qp->card.request_count;
 	for (unsigned i = 0; i < count; i++)
-		finish(qp, &qp->requests[i].entry, STATUS_FLUSHED);
+		finish(qp, &qp->requests[i], STATUS_FLUSHED);
 	qp->card.request_count = 0;
 	publish_completions();
 	return count;
@@ -76,22 +85,65 @@ static enum status locate(const struct efa_qp *qp, const struct send_entry *entr
 	return data->length > MAX_SEND_BYTES ? STATUS_BAD_LENGTH : STATUS_OK;
 }
 
-/* Returns a status, or LATER. On UD the sender learns nothing of the other side. */
-static int transmit(const struct efa_qp *qp, struct request *request, const struct peer *peer, const struct pieces *data)
+/* If its process has gone, so has the queue pair. */
+static enum status take_answer(struct request *request, const struct pieces *data)
 {
-	const struct send_entry *entry = &request->entry;
-	const struct port *port = port_with_gid(peer->gid);
-	struct efa_qp *to = port ? efa_devices[port->index].qps[entry->remote_qp % MAX_QPS] : NULL;
-	enum status answer = to ? efa_respond(to, qp, entry, data) : STATUS_REMOTE_BAD_QP;
+	const struct frame *answer = request->exchange->answer;
+	enum status status = answer ? answer->header[0] : STATUS_REMOTE_BAD_QP;
+	struct pieces fetched;
+
+	if (answer) {
+		frame_data(answer, &fetched);
+		pieces_copy(data, 0, &fetched);
+	}
+	exchange_drop(&request->exchange);
+	return status;
+}
+
+/* Returns a status, LATER or SILENCE. */
+static int send_message(const struct efa_qp *qp, struct request *request, const struct peer *peer, const struct pieces *data)
+{
+	const struct port *from = qp->object.context->port;
+	struct efa_message message = {
+		.entry = request->entry, .length = data->length, .to_place = place_of_gid(peer->gid), .from_qp = qp->number,
+		.srd = qp->srd, .takes_unsolicited_writes = qp->takes_unsolicited_writes,
+	};
+	const struct port *to = port_at(message.to_place);
+	unsigned index = message.entry.remote_qp % MAX_QPS;
+
+	if (message.to_place == NOWHERE || is_cut_between(from->place, message.to_place))
+		return SILENCE;
+	memcpy(message.from_gid, from->gids[0].raw, sizeof(message.from_gid));
+	struct link *link = to && efa_devices[to->index].qps[index] ? NULL : link_to(claimant(SPACE_QPS, message.to_place, index));
+	if (!link)
+		return efa_deliver(&message, data);
+	if (link_is_congested(link))
+		return LATER;
+	bool reads = message.entry.operation == OP_READ;
+	struct frame *frame = frame_of(qp->srd ? FRAME_QUESTION : FRAME_NOTICE, &message, sizeof(message), reads ? NULL : data);
+	if (qp->srd)
+		request->exchange = link_ask(link, frame);
+	else
+		link_send(link, frame);
+	return LATER;
+}
+
+/* Returns a status, or LATER. On UD the sender learns nothing of the other side. */
+static int transmit(const struct efa_qp *qp, struct request *request, struct peer *peer, const struct pieces *data)
+{
+	int answer = request->exchange ? (int)take_answer(request, data) : send_message(qp, request, peer, data);
 
 	if (!qp->srd)
 		return STATUS_OK;
-	if (!port) {
-		if (request->due && efa_traits.gives_up)
-			return STATUS_UNREACHABLE;
+	if (answer == SILENCE) {
+		if (request->met_silence && efa_traits.gives_up)
+			return peer->has_answered ? STATUS_UNRESPONSIVE : STATUS_UNREACHABLE;
+		request->met_silence = true;
 		request->due = now_ns() + UNREACHABLE_AFTER_NS;
 		return LATER;
 	}
+	request->met_silence = false;
+	peer->has_answered |= answer != LATER;
 	if (answer != STATUS_REMOTE_RNR || (qp->card.rnr_retry != RNR_FOREVER && request->rnr_naks++ == qp->card.rnr_retry))
 		return answer;
 	request->due = now_ns() + RNR_DELAY_NS;
@@ -101,12 +153,12 @@ static int transmit(const struct efa_qp *qp, struct request *request, const stru
 /* A local fault may stop the queue pair. A remote one does not. */
 static int attempt(struct efa_qp *qp, struct request *request)
 {
-	const struct peer *peer = request->entry.ah < MAX_AHS ? &device_of(qp->pd)->peers[request->entry.ah] : NULL;
+	struct peer *peer = request->entry.ah < MAX_AHS ? &device_of(qp->pd)->peers[request->entry.ah] : NULL;
 	struct pieces data;
 
 	if (request->cancelled)
 		return STATUS_FLUSHED;
-	if (request->due && now_ns() < request->due)
+	if (request->exchange ? !request->exchange->over : request->due && now_ns() < request->due)
 		return LATER;
 	enum status status = peer && peer->pd == qp->pd ? locate(qp, &request->entry, &data) : STATUS_INVALID_AH;
 	if (status == STATUS_OK)
@@ -130,7 +182,7 @@ unsigned serve_requests(struct efa_qp *qp)
 		if (status == LATER)
 			qp->requests[kept++] = *request;
 		else
-			finish(qp, &request->entry, status);
+			finish(qp, request, status);
 	}
 	qp->card.request_count = kept;
 	return count - kept;

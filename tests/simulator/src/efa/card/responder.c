@@ -41,24 +41,18 @@ unsigned flush_receives(struct efa_qp *qp)
 	return count;
 }
 
-static const uint8_t *gid_of(const struct efa_qp *qp)
+static void succeed(const struct efa_qp *qp, const struct efa_message *message, struct completion completion, uint32_t length)
 {
-	return qp->object.context->port->gids[0].raw;
-}
-
-static void succeed(const struct efa_qp *qp, const struct efa_qp *from, const struct send_entry *entry,
-		    struct completion completion, uint32_t length)
-{
-	completion.operation = entry->operation;
-	completion.has_immediate = entry->has_immediate;
-	completion.immediate = entry->immediate;
+	completion.operation = message->entry.operation;
+	completion.has_immediate = message->entry.has_immediate;
+	completion.immediate = message->entry.immediate;
 	completion.length = length;
-	completion.source_qp = from->number;
-	completion.ah = peer_find(qp->pd, gid_of(from));
-	if (entry->operation == OP_WRITE)
+	completion.source_qp = message->from_qp;
+	completion.ah = peer_find(qp->pd, message->from_gid);
+	if (message->entry.operation == OP_WRITE)
 		completion.length_high = length >> 16;
 	else if (completion.ah == UNKNOWN_AH && qp->recv_cq->gives_source_gid)
-		memcpy(completion.source_gid, gid_of(from), sizeof(completion.source_gid));
+		memcpy(completion.source_gid, message->from_gid, sizeof(completion.source_gid));
 	efa_complete(qp, completion);
 }
 
@@ -79,8 +73,7 @@ static bool resolve(struct pieces *target, const struct efa_qp *qp, const struct
 }
 
 /* UD leaves room for a GRH, and has none to write. */
-static enum status accept_send(struct efa_qp *qp, const struct efa_qp *from, const struct send_entry *entry,
-			       const struct pieces *data)
+static enum status accept_send(struct efa_qp *qp, const struct efa_message *message, const struct pieces *data)
 {
 	uint64_t offset = qp->srd ? 0 : GRH_BYTES, length = offset + data->length;
 	struct receive receive;
@@ -105,42 +98,57 @@ static enum status accept_send(struct efa_qp *qp, const struct efa_qp *from, con
 		pieces_copy(&target, 0, &header);
 	}
 	pieces_copy(&target, offset, data);
-	succeed(qp, from, entry, receive.completion, length);
+	succeed(qp, message, receive.completion, length);
 	return STATUS_OK;
 }
 
 /* The responder needs an address handle for the requester. */
-static enum status accept_rdma(struct efa_qp *qp, const struct efa_qp *from, const struct send_entry *entry,
-			       const struct pieces *data)
+static enum status accept_rdma(struct efa_qp *qp, const struct efa_message *message, const struct pieces *data)
 {
-	bool reads = entry->operation == OP_READ;
+	bool reads = message->entry.operation == OP_READ;
 	struct receive receive = { .completion = { .queue = QUEUE_RECEIVE, .unsolicited = true } };
 	struct pieces range;
 
-	if (peer_find(qp->pd, gid_of(from)) == UNKNOWN_AH)
+	if (peer_find(qp->pd, message->from_gid) == UNKNOWN_AH)
 		return STATUS_REMOTE_UNKNOWN_PEER;
-	const uint8_t *at = region_translate(qp->pd, entry->remote.key, entry->remote.address, data->length,
+	const uint8_t *at = region_translate(qp->pd, message->entry.remote.key, message->entry.remote.address, data->length,
 					     reads ? IBV_ACCESS_REMOTE_READ : IBV_ACCESS_REMOTE_WRITE);
 	if (!at && (data->length || efa_traits.checks_empty_rdma))
 		return STATUS_REMOTE_BAD_ADDRESS;
-	if (entry->has_immediate && qp->takes_unsolicited_writes != from->takes_unsolicited_writes)
+	if (message->entry.has_immediate && qp->takes_unsolicited_writes != message->takes_unsolicited_writes)
 		return STATUS_REMOTE_FEATURE_MISMATCH;
-	if (entry->has_immediate && !qp->takes_unsolicited_writes && !take(qp, &receive))
+	if (message->entry.has_immediate && !qp->takes_unsolicited_writes && !take(qp, &receive))
 		return STATUS_REMOTE_RNR;
 	pieces_of(&range, at, data->length);
 	pieces_copy(reads ? data : &range, 0, reads ? &range : data);
-	if (entry->has_immediate)
-		succeed(qp, from, entry, receive.completion, data->length);
+	if (message->entry.has_immediate)
+		succeed(qp, message, receive.completion, data->length);
 	return STATUS_OK;
 }
 
 /* Returns what an SRD requester reports. For a read, `data` is where the answer goes. */
-enum status efa_respond(struct efa_qp *qp, const struct efa_qp *from, const struct send_entry *entry,
-			const struct pieces *data)
+enum status efa_deliver(const struct efa_message *message, const struct pieces *data)
 {
-	bool listens = qp->card.state >= IBV_QPS_RTR && qp->card.state != IBV_QPS_ERR;
+	const struct port *port = port_at(message->to_place);
+	struct efa_qp *qp = port ? efa_devices[port->index].qps[message->entry.remote_qp % MAX_QPS] : NULL;
+	bool listens = qp && qp->card.state >= IBV_QPS_RTR && qp->card.state != IBV_QPS_ERR;
 
-	if (!listens || qp->number != entry->remote_qp || qp->srd != from->srd || qp->card.qkey != entry->qkey)
+	if (!listens || qp->number != message->entry.remote_qp || qp->srd != message->srd || qp->card.qkey != message->entry.qkey)
 		return STATUS_REMOTE_BAD_QP;
-	return (entry->operation == OP_SEND ? accept_send : accept_rdma)(qp, from, entry, data);
+	return (message->entry.operation == OP_SEND ? accept_send : accept_rdma)(qp, message, data);
+}
+
+struct frame *efa_receive(const struct frame *frame)
+{
+	const struct efa_message *message = (const void *)frame->header;
+	bool reads = message->entry.operation == OP_READ;
+	uint8_t status = STATUS_OK;
+	struct frame *answer = frame_new(FRAME_ANSWER, &status, sizeof(status), reads ? message->length : 0);
+	struct pieces data;
+
+	frame_data(reads ? answer : frame, &data);
+	answer->header[0] = efa_deliver(message, &data);
+	if (answer->header[0] != STATUS_OK)
+		answer->data_size = 0;
+	return answer;
 }

@@ -41,7 +41,7 @@ static void release(struct object *object)
 		for (unsigned i = 0; i < qp->card.request_count; i++)
 			qp->requests[i].cancelled |= qp->requests[i].entry.ah == number;
 	}
-	peer->pd = NULL;
+	*peer = (struct peer){ 0 };
 }
 
 int efa_create_ah(struct call *call)

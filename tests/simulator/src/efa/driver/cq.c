@@ -5,16 +5,18 @@
  * often erase the arming before the card had looked. So the card looks as soon as libefa has rung. */
 static int arm_and_tell_card(struct ibv_cq *verbs_cq, int solicited_only)
 {
-	pthread_mutex_lock(&sim_lock);
+	lock();
 	struct efa_cq *cq = object_find(KIND_CQ, verbs_cq->handle);
-	const struct efa_context *context = cq->object.context->driver;
-	pthread_mutex_unlock(&sim_lock);
+	const struct efa_context *context = cq ? cq->object.context->driver : NULL;
+	unlock();
+	if (!cq)
+		return EBADF; /* in a forked child */
 
 	int code = context->provider_arm(verbs_cq, solicited_only);
 	if (!code) {
-		pthread_mutex_lock(&sim_lock);
+		lock();
 		efa_arm(cq);
-		pthread_mutex_unlock(&sim_lock);
+		unlock();
 	}
 	return code;
 }

@@ -106,13 +106,23 @@ static int reg_mr(struct call *call)
 					   (efa_traits.writes ? IBV_ACCESS_REMOTE_WRITE : 0));
 }
 
+static void forget(void)
+{
+	memset(efa_devices, 0, sizeof(efa_devices));
+	LIST_INIT(&efa_qps);
+	mappings_forget();
+}
+
 const struct model efa_model = {
 	.name = "efa",
 	.completion_vectors = 1,
+	.number_bits = 20,
 	.key_variant_bits = 4, /* a queue entry has room for 24 bits */
 	.map = mapping_take,
 	.keeps = mapping_give_back,
 	.run = efa_run,
+	.receive = efa_receive,
+	.forget = forget,
 	.commands = {
 		COMMAND(GET_CONTEXT) = get_context,
 		COMMAND(QUERY_DEVICE) = query_device,

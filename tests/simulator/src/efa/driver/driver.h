@@ -20,6 +20,7 @@ command efa_create_cq, efa_create_ah, efa_create_qp, efa_query_qp, efa_modify_qp
 uint64_t mapping_offer(struct mapping *mapping, size_t size);
 void *mapping_take(struct context *context, uint64_t key, size_t size);
 bool mapping_give_back(const void *at);
+void mappings_forget(void);
 void mapping_withdraw(struct mapping *mapping);
 
 #endif

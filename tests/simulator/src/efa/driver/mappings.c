@@ -56,3 +56,8 @@ void mapping_withdraw(struct mapping *mapping)
 	if (!mapping->taken)
 		unmap_anonymous(mapping->at, mapping->size);
 }
+
+void mappings_forget(void)
+{
+	LIST_INIT(&mappings);
+}

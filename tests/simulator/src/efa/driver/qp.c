@@ -18,13 +18,16 @@ static void release(struct object *object)
 	mapping_withdraw(&qp->rq);
 	mapping_withdraw(&qp->rq_doorbell);
 	device_of(object)->qps[qp->number % MAX_QPS] = NULL;
+	unclaim(SPACE_QPS, object->context->port->place, qp->number % MAX_QPS);
 	LIST_REMOVE(qp, link);
+	efa_drop_requests(qp);
 	free(qp->requests);
 }
 
 /* libefa starts its counts again from 0, and rings nothing to say so. */
 static void reset(struct efa_qp *qp)
 {
+	efa_drop_requests(qp);
 	memset(&qp->card, 0, sizeof(qp->card));
 	qp->card.rnr_retry = qp->srd ? RNR_FOREVER : 0;
 	*(uint32_t *)qp->sq_doorbell.at = *(uint32_t *)qp->rq_doorbell.at = 0;
@@ -70,11 +73,14 @@ int efa_create_qp(struct call *call)
 	if (flags & ~(efa_traits.has_unsolicited_writes ? QP_WITH_UNSOLICITED_WRITE_RECV : 0))
 		return EOPNOTSUPP;
 	/* The lowest free number, so that 0 comes first and a stale number soon names another QP. */
-	while (number < MAX_QPS && device_of(pd)->qps[number])
+	int place = call->context->port->place;
+	while (number < MAX_QPS && (device_of(pd)->qps[number] || !claim(SPACE_QPS, place, number)))
 		number++;
 	struct efa_qp *qp = number < MAX_QPS ? object_new(call->context, KIND_QP, sizeof(*qp)) : NULL;
-	if (!qp)
+	if (!qp) {
+		unclaim(SPACE_QPS, place, number);
 		return ENOMEM;
+	}
 	object_hold(&qp->object, qp->pd = pd);
 	object_hold(&qp->object, &(qp->send_cq = send_cq)->object);
 	object_hold(&qp->object, &(qp->recv_cq = recv_cq)->object);

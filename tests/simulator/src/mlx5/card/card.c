@@ -7,6 +7,7 @@ void qp_enter_error(struct qp *qp)
 	if (qp->card.attr.qp_state == IBV_QPS_ERR)
 		return;
 	qp->card.attr.qp_state = IBV_QPS_ERR;
+	exchange_drop(&qp->card.exchange);
 	if (qp->srq)
 		object_report(&qp->object, IBV_EVENT_QP_LAST_WQE_REACHED);
 }
@@ -32,6 +33,30 @@ void qp_flush(struct qp *qp)
 	serve(qp);
 }
 
+static void watch_link(void)
+{
+	enum { LOOK_EVERY_NS = 5000000 };
+	static uint64_t next_look;
+	static bool was_cut;
+	struct context *context;
+
+	if (now_ns() < next_look)
+		return;
+	next_look = now_ns() + LOOK_EVERY_NS;
+	if (was_cut == place_is_cut(fabric.ports[0].place))
+		return;
+	was_cut = !was_cut;
+	LIST_FOREACH(context, &contexts, link)
+		context_report(context, was_cut ? IBV_EVENT_PORT_ERR : IBV_EVENT_PORT_ACTIVE);
+}
+
+void mlx5_forget(void)
+{
+	TAILQ_INIT(&all_qps);
+	LIST_INIT(&notifying_cqs);
+	LIST_INIT(&uar_pages);
+}
+
 unsigned mlx5_run(void)
 {
 	unsigned finished = 0;
@@ -44,5 +69,7 @@ unsigned mlx5_run(void)
 		cq_look(cq);
 	if (mlx5_traits.strict)
 		watch_records();
+	if (fabric.shared)
+		watch_link();
 	return finished;
 }

@@ -160,7 +160,7 @@ bool doorbell_store(const struct store *store)
 	struct uar *page;
 
 	/* The card's own faults come with the lock held. */
-	if (!lock_unless_held())
+	if (!lock())
 		return false;
 	LIST_FOREACH(page, &uar_pages, link)
 		if ((uintptr_t)store->at - (uintptr_t)page->at < UAR_BYTES)
@@ -171,7 +171,7 @@ bool doorbell_store(const struct store *store)
 		die("a doorbell was written with a store of %u bytes at %p, not in aligned words of 8", store->length, store->at);
 	for (unsigned done = 0; page && done < store->length; done += DOORBELL)
 		write_word(page, store->at - page->at + done, store->bytes + done);
-	pthread_mutex_unlock(&sim_lock);
+	unlock();
 	return page;
 }
 

@@ -90,6 +90,7 @@ static int query_device(struct call *call)
 static int query_port(struct call *call)
 {
 	const struct ib_uverbs_query_port *in = call->in;
+	bool cut = place_is_cut(call->context->port->place);
 
 	if (in->port_num != PORT)
 		return EINVAL;
@@ -98,16 +99,16 @@ static int query_port(struct call *call)
 		.max_msg_sz = MAX_MESSAGE,
 		.gid_tbl_len = fabric.gid_count,
 		.pkey_tbl_len = fabric.pkey_count,
-		.lid = call->context->port->lid,
+		.lid = lid_at(call->context->port->place),
 		.sm_lid = fabric.roce ? 0 : 1,
-		.state = IBV_PORT_ACTIVE,
+		.state = cut ? IBV_PORT_DOWN : IBV_PORT_ACTIVE,
 		.max_mtu = IBV_MTU_4096,
 		.active_mtu = fabric.mtu,
 		.max_vl_num = fabric.roce ? 0 : 3,
 		.subnet_timeout = fabric.roce ? 0 : 18,
 		.active_width = WIDTH_4X,
 		.active_speed = SPEED_25G,
-		.phys_state = LINK_UP,
+		.phys_state = cut ? LINK_POLLING : LINK_UP,
 		.link_layer = fabric.roce ? IBV_LINK_LAYER_ETHERNET : IBV_LINK_LAYER_INFINIBAND,
 		.flags = fabric.roce ? IBV_QPF_GRH_REQUIRED : 0,
 	};
@@ -138,10 +139,13 @@ static int create_ah(struct call *call)
 const struct model mlx5_model = {
 	.name = "mlx5",
 	.completion_vectors = 8,
+	.number_bits = 24,
 	.key_variant_bits = 8,
 	.map = map_uar,
 	.close = forget_uars,
 	.run = mlx5_run,
+	.receive = mlx5_receive,
+	.forget = mlx5_forget,
 	.commands = {
 		COMMAND(GET_CONTEXT) = get_context,
 		COMMAND(QUERY_DEVICE) = query_device,
