@@ -2,7 +2,7 @@
 
 use std::fs;
 use std::net::IpAddr;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use super::absent::{GIVE_TO_CONTAINER, unreachable_file};
 use crate::error::{Error, ErrorKind};
@@ -23,17 +23,22 @@ pub(crate) fn kernel_devices() -> Vec<String> {
     names
 }
 
-/// The lines that sysfs has in `table` for all ports of `device`.
-fn port_table(device: &str, table: &str) -> Vec<String> {
+/// Whether a line of `table` `matches`, on any port of `device`.
+///
+/// Each line is a file. They are read from the start, where the kernel fills the table, and only as
+/// far as the 8 bits of a path's index reach.
+fn port_table_has(device: &str, table: &str, matches: impl Fn(&str) -> bool) -> bool {
     let ports = Path::new(DEVICES).join(device).join("ports");
-    let files = |directory: PathBuf| names_in(directory.clone()).map(move |it| directory.join(it));
-    let tables = names_in(&ports).map(|port| ports.join(port).join(table));
-    tables.flat_map(files).filter_map(|file| fs::read_to_string(file).ok()).collect()
+    names_in(&ports).any(|port| {
+        let table = ports.join(port).join(table);
+        let line = |index: u8| fs::read_to_string(table.join(index.to_string())).ok();
+        (0..=u8::MAX).filter_map(line).any(|line| matches(line.trim()))
+    })
 }
 
 /// Whether the RoCE `device` has a GID for `ip`. The device need not be open to us.
 pub(crate) fn has_address(device: &str, ip: IpAddr) -> bool {
-    port_table(device, "gids").iter().any(|gid| gid.parse().is_ok_and(|gid: Gid| gid == ip.into()))
+    port_table_has(device, "gids", |gid| gid.parse().is_ok_and(|gid: Gid| gid == ip.into()))
 }
 
 /// Whether `interface` is on the hardware of `device`. That is all that ties an IPoIB interface to
@@ -45,7 +50,7 @@ pub(crate) fn shares_hardware(device: &str, interface: &str) -> bool {
 
 /// Whether `device` has a GID of an interface with this name.
 pub(super) fn has_interface(device: &str, interface: &str) -> bool {
-    port_table(device, "gid_attrs/ndevs").iter().any(|name| name.trim() == interface)
+    port_table_has(device, "gid_attrs/ndevs", |name| name == interface)
 }
 
 /// One error for all unlisted devices that are `wanted`, if there are any.

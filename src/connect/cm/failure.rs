@@ -41,12 +41,13 @@ pub(super) fn no_device_on(
     what: &str,
     failed: impl Fn(ErrorKind, &str) -> Error,
 ) -> Error {
-    let is_owner = |name: &String| {
-        unlisted::has_address(name, ip) || unlisted::shares_hardware(name, interface)
-    };
-    let owner = unlisted::kernel_devices().into_iter().find(is_owner);
-    if let Some((name, Err(closed))) = owner.as_ref().map(|it| (it, Device::open_any_state(it))) {
-        return closed.context(format_args!("cannot {what}, since {interface} is on {name}"));
+    let is_on_hardware = |name: &String| unlisted::shares_hardware(name, interface);
+    let in_kernel = unlisted::kernel_devices();
+    for name in &in_kernel {
+        let Err(closed) = Device::open_any_state(name) else { continue };
+        if is_on_hardware(name) || unlisted::has_address(name, ip) {
+            return closed.context(format_args!("cannot {what}, since {interface} is on {name}"));
+        }
     }
     let of_device = |name: String| {
         let device = Device::open_any_state(&name).ok()?;
@@ -55,7 +56,8 @@ pub(super) fn no_device_on(
         (!own.is_empty()).then(|| (name, own.iter().any(|entry| entry.gid == ip.into())))
     };
     let by_gids = Device::names().into_iter().flatten().find_map(of_device);
-    let (kind, why) = match by_gids.or(owner.map(|name| (name, true))) {
+    let by_hardware = || in_kernel.into_iter().find(is_on_hardware).map(|name| (name, true));
+    let (kind, why) = match by_gids.or_else(by_hardware) {
         None => (ErrorKind::NoDevice, format!("which is on no RDMA device. {NO_DEVICE_REMEDY}")),
         Some((name, false)) => (
             ErrorKind::NoGid,
