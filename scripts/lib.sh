@@ -63,15 +63,19 @@ test_binary() {
         sed -n '/"profile":{[^}]*"test":true/s/.*"executable":"\([^"]*\)".*/\1/p'
 }
 
-# Prints the directory of conda-forge's rdma-core 65, installing it first.
-new_rdma_core() {
-    local prefix=${XDG_CACHE_HOME:-$HOME/.cache}/qpair/rdma-core-65
+# Prints the directory of a version of conda-forge's rdma-core, installing it first.
+conda_rdma_core() {
+    local prefix=${XDG_CACHE_HOME:-$HOME/.cache}/qpair/rdma-core-$1
     if [ ! -e "$prefix/lib/libibverbs.so.1" ]; then
         command -v micromamba >/dev/null || {
-            echo "rdma-core 65 comes from conda-forge: install micromamba first." >&2
+            echo "rdma-core $1 comes from conda-forge: install micromamba first." >&2
             return 2
         }
-        micromamba create -q -y -p "$prefix" -c conda-forge rdma-core=65 >&2
+        micromamba create -q -y -p "$prefix" -c conda-forge "rdma-core=$1" >&2
     fi
     echo "$prefix/lib"
+}
+
+new_rdma_core() {
+    conda_rdma_core 65
 }

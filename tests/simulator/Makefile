@@ -1,7 +1,7 @@
 # scripts/card runs this, and names the output directory.
 OUT ?= ../../target/simulator
 CARDS = mlx5 mlx5-ib efa
-override CFLAGS = -O2 -g -std=gnu11 -D_GNU_SOURCE -Wall -Wextra -Werror -Wno-parentheses -Iinclude
+override CFLAGS = -O2 -g -std=gnu11 -D_GNU_SOURCE -Wall -Wextra -Wno-parentheses -Iinclude
 LIBRARY = $(OUT)/libqpair_sim.so
 
 all: $(LIBRARY) $(CARDS:%=$(OUT)/sysfs-%)
@@ -27,8 +27,10 @@ $(OUT)/srq_race: cases/srq_race.c tests/rig.h $(LIBRARY)
 
 selftests: $(patsubst tests/%.c,$(OUT)/selftest-%,$(wildcard tests/*.c))
 
+# Only here is a warning an error, as a user's compiler may have more of them.
 # cppcheck reads no system header, but must know the list macros.
 lint:
+	$(CC) $(CFLAGS) -Werror -fsyntax-only $(shell find src tests cases -name '*.c')
 	cppcheck --quiet --error-exitcode=1 --enable=warning,portability,performance -Iinclude \
 		--include=/usr/include/$(shell $(CC) -print-multiarch)/sys/queue.h src tests cases
 
