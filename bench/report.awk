@@ -30,14 +30,14 @@ END {
         split(name, part, " ")
         if (part[2] == "idle") {
             printf "\nRounds of %d. Each figure is for one message, and each ratio is to the first row of its workload.\n\n", part[1]
-            print "| Workload | Program         |    ns |  Ratio | Spread | Instructions |  Ratio | Allocations |"
-            print "|----------|-----------------|------:|-------:|-------:|-------------:|-------:|------------:|"
+            print "| Workload | Program              |    ns |  Ratio | Spread | Instructions |  Ratio | Allocations |"
+            print "|----------|----------------------|------:|-------:|-------:|-------------:|-------:|------------:|"
             continue
         }
         # The first case of a workload, which is "c single" where C has one.
         if (!((part[1], part[2]) in first)) first[part[1], part[2]] = name
         baseline = first[part[1], part[2]]
-        printf "| %-8s | %-15s ", part[2], part[3] " " part[4]
+        printf "| %-8s | %-20s ", part[2], part[3] " " part[4]
         if (runs[name] >= 3)
             printf "| %5.1f | %6.2f | %5.0f%% ", ns(name, 1), ns(name, 1) / ns(baseline, 1),
                 100 * (ns(name, 3) / ns(name, 1) - 1)

@@ -34,7 +34,10 @@ pub(crate) unsafe trait Cqe {
     }
 
     /// Takes it out of its CQ, once the queue of `matcher` has taken note of it.
-    fn spend(self, matcher: &Matcher);
+    ///
+    /// # Safety
+    /// It has a position in that queue.
+    unsafe fn spend(self, matcher: &Matcher);
 
     /// Takes it out of its CQ, as one that no queue wants.
     fn skip(self);
@@ -45,9 +48,11 @@ pub(crate) unsafe trait Cqe {
 pub(crate) enum Position {
     /// The one that was written with this id.
     Id(u64),
-    /// The one for which the writer gave this counter. The queue completes in order, and has fewer
-    /// than 2^15 counts in flight. If `covers_earlier`, those before it have succeeded.
-    Counter { counter: u16, covers_earlier: bool },
+    /// The one for which the writer gave this counter. The queue completes in order, so those before
+    /// it have succeeded. It has fewer than 2^15 counts in flight.
+    Counter(u16),
+    /// The oldest. Each has a completion, and they come in order.
+    Oldest,
 }
 
 /// Which work queue a completion belongs to. A raw queue pair's `wr_id` can be anything, and an SRQ
@@ -59,6 +64,12 @@ impl QueueKey {
     #[inline]
     pub fn new(qp_num: u32, serial: u32) -> Self {
         Self(u64::from(serial) << 32 | u64::from(qp_num))
+    }
+
+    /// For a key whose QP number is 0.
+    #[inline]
+    pub(super) fn of_qp(self, qp_num: u32) -> Self {
+        Self(self.0 | u64::from(qp_num))
     }
 
     #[inline]
@@ -80,14 +91,40 @@ pub(crate) struct Arrival {
     pub len: u32,
     /// The immediate or the invalidated key, in the host's byte order.
     pub extra: u32,
-    pub has_imm: bool,
-    pub has_invalidated: bool,
-    /// A write with an immediate, which puts nothing into the receive's own memory.
-    pub is_write: bool,
-    pub has_routing_header: bool,
-    pub source_qp: u32,
+    pub message: MessageKind,
+    /// The QP number in 24 bits, the service level in 4, and then `HAS_ROUTING_HEADER`.
+    pub(super) source: u32,
     pub source_lid: u16,
-    pub service_level: u8,
+}
+
+impl Arrival {
+    pub(super) const SERVICE_LEVEL_SHIFT: u32 = 24;
+    pub(super) const HAS_ROUTING_HEADER: u32 = 3 << 28;
+
+    pub fn source_qp(&self) -> u32 {
+        self.source & 0xff_ffff
+    }
+
+    pub fn service_level(&self) -> u8 {
+        (self.source >> Self::SERVICE_LEVEL_SHIFT & 0xf) as u8
+    }
+
+    pub fn has_routing_header(&self) -> bool {
+        self.source & Self::HAS_ROUTING_HEADER != 0
+    }
+}
+
+/// These have mlx5's numbers, as `Arrival::source` has its layout, which leaves it nothing to convert.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub(crate) enum MessageKind {
+    /// The completion is not a receive's.
+    #[default]
+    None = 0,
+    /// It puts nothing into the receive's own memory.
+    WriteWithImm = 1,
+    Plain = 2,
+    WithImm = 3,
+    Invalidating = 4,
 }
 
 /// The poller's end of a [`Writer`](super::Writer): what it takes to know that queue's completions.
@@ -95,7 +132,7 @@ pub(crate) struct Matcher {
     pub(super) key: QueueKey,
     /// On mlx5, where neither of these has an id that would tell.
     pub(super) life: Option<Arc<Life>>,
-    pub(super) srq: Option<Arc<SrqEntries>>,
+    pub(super) srq: Option<SrqEntries>,
     pub(super) held: Option<Arc<dyn HeldRequests>>,
 }
 

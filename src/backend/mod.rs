@@ -26,7 +26,7 @@ mod writer;
 
 pub use choice::Backend;
 pub(crate) use choice::{BackendChoice, VARIABLE as BACKEND_VARIABLE};
-pub(crate) use completion::{Arrival, Cqe, HeldRequests, Matcher, Position, QueueKey};
+pub(crate) use completion::{Arrival, Cqe, HeldRequests, Matcher, MessageKind, Position, QueueKey};
 pub(crate) use mlx5::check_environment;
 pub(crate) use objects::{Provider, ProviderAh, ProviderCq, ProviderSrq};
 pub(crate) use queue_pair::{ProviderQp, Surroundings};
@@ -35,4 +35,4 @@ pub(crate) use request::{RecvRequest, SendFlags, SendRequest};
 pub(crate) use serial::Serial;
 pub(crate) use source::{Source, with_first};
 pub(crate) use verbs::{ProviderHabits, RawFailure};
-pub(crate) use writer::{Order, RecvWriter, RingFailure, SendWriter, Writer};
+pub(crate) use writer::{Order, PostFailure, RecvWriter, RingFailure, SendWriter, Writer};

@@ -143,7 +143,7 @@ impl ProviderCq {
 #[derive(Clone)]
 pub(crate) struct ProviderSrq {
     pub(super) handle: Arc<sys::Srq>,
-    pub(super) direct: Option<Arc<mlx5::SrqEntries>>,
+    pub(super) direct: Option<mlx5::SrqEntries>,
     serial: u32,
 }
 

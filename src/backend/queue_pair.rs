@@ -103,20 +103,20 @@ impl ProviderQp {
         }
     }
 
-    /// Gives the ends of the send queue, for requests whose ids have `serial`.
+    /// Gives the ends of the send queue, for requests whose ids have `serial`. `None` if its ring
+    /// has no room for `depth`; a provider checks that at each post.
     ///
     /// # Safety
     /// The queue is empty: the queue pair is new or freshly reset, or was adopted with nothing in
-    /// flight. It has no other writer, and this one goes at the next RESET. `depth` is at most the
-    /// one that it was made with.
+    /// flight. It has no other writer, and this one goes at the next RESET.
     pub unsafe fn open_sends(
         &self,
         depth: u32,
         max_pieces: u32,
         serial: u32,
-    ) -> (SendWriter, Matcher) {
+    ) -> Option<(SendWriter, Matcher)> {
         let matcher = Matcher::by_id(self.number(), serial);
-        match &self.way {
+        Some(match &self.way {
             Way::Verbs => {
                 let writer = verbs::SendWriter::new(&self.handle, max_pieces, self.habits);
                 (SendWriter::Verbs(writer), matcher)
@@ -127,26 +127,31 @@ impl ProviderQp {
             }
             Way::Mlx5(rings) => {
                 // SAFETY: passed on from the caller.
-                let (writer, matcher) = unsafe { rings.open_sends(depth) };
+                let (writer, matcher) = unsafe { rings.open_sends(depth) }?;
                 (SendWriter::Mlx5(writer), matcher)
             }
-        }
+        })
     }
 
     /// # Safety
-    /// As `open_sends`. The queue pair has no SRQ.
-    pub unsafe fn open_receives(&self, max_pieces: u32, serial: u32) -> (RecvWriter, Matcher) {
+    /// As `open_sends`.
+    pub unsafe fn open_receives(
+        &self,
+        depth: u32,
+        max_pieces: u32,
+        serial: u32,
+    ) -> Option<(RecvWriter, Matcher)> {
         let stand_in = match &self.way {
             Way::Verbs => None,
             Way::Efa(srd) => Some(srd.empty_piece()),
             Way::Mlx5(rings) => {
                 // SAFETY: passed on from the caller.
-                let (writer, matcher) = unsafe { rings.open_receives() };
-                return (RecvWriter::Mlx5(writer), matcher);
+                let (writer, matcher) = unsafe { rings.open_receives(depth) }?;
+                return Some((RecvWriter::Mlx5(writer), matcher));
             }
         };
         let writer = verbs::RecvWriter::of_qp(&self.handle, max_pieces, self.habits, stand_in);
-        (RecvWriter::Verbs(writer), Matcher::by_id(self.number(), serial))
+        Some((RecvWriter::Verbs(writer), Matcher::by_id(self.number(), serial)))
     }
 
     /// For the receives that it takes from its SRQ, through every RESET.

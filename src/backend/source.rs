@@ -5,6 +5,7 @@ use crate::sys::{Errno, ibv_wc};
 
 /// The right to take a CQ's completions. They are *fetched* several at a time, and then read and
 /// spent one by one, with [`with_first`].
+#[repr(u8)]
 pub(crate) enum Source {
     Mlx5(mlx5::Source),
     Verbs(verbs::Source),

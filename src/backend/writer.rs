@@ -9,19 +9,62 @@ use crate::sys::Errno;
 ///
 /// # Safety
 /// The device learns of a request only through `ring`, and never of one that a failed `write`,
-/// `withdraw` or a [`RingFailure`] has given up. It reaches only what the request names.
+/// `withdraw` or a [`RingFailure`] has given up. It reaches only what the request names. `keep` is
+/// called exactly if the request is written, and before the device learns of it.
 pub(crate) unsafe trait Writer {
     type Request<'m>;
 
-    /// Writes a request behind the others. It gives the counter that its completion will name, or
-    /// 0 if that names `id`.
+    /// Writes a request behind the others. If that succeeds, it calls `keep` with the counter that
+    /// the request's completion will name, or with 0 if that names `id`.
     ///
     /// # Safety
     /// - The C queue is alive, and nobody modifies or queries it meanwhile.
     /// - Fewer requests than the queue's depth are written and not yet known to be complete.
     /// - What the request names stays valid until the device is done with it or it is given up.
     ///   Inline bytes and a window need last only until `ring`.
-    unsafe fn write(&mut self, id: u64, request: Self::Request<'_>) -> Result<u16, PostError>;
+    unsafe fn write(
+        &mut self,
+        id: u64,
+        request: Self::Request<'_>,
+        keep: impl FnOnce(u16),
+    ) -> Result<(), PostError>;
+
+    /// `write` and `ring` in one, which a writer may do faster.
+    ///
+    /// # Safety
+    /// As `write`. No other request is written and not rung.
+    #[inline(always)]
+    unsafe fn post(
+        &mut self,
+        id: u64,
+        request: Self::Request<'_>,
+        keep: impl FnOnce(u16),
+    ) -> Result<(), PostFailure> {
+        // SAFETY: passed on from the caller.
+        unsafe {
+            self.write(id, request, keep)?;
+            self.ring().map_err(PostFailure::Unrung)
+        }
+    }
+
+    /// Writes the id and the request that `make` gives for each of `items`, until one is refused.
+    /// A writer may do that faster than `write`.
+    ///
+    /// # Safety
+    /// As `write`, for each. At least one more request is written before the next `ring`.
+    #[inline(always)]
+    unsafe fn write_each<'m, I>(
+        &mut self,
+        items: &[I],
+        mut make: impl FnMut(usize, &I) -> Result<(u64, Self::Request<'m>), PostError>,
+    ) -> Result<(), PostError> {
+        for (index, item) in items.iter().enumerate() {
+            let (id, request) = make(index, item)?;
+            // SAFETY: passed on from the caller.
+            unsafe { self.write(id, request, |_| ()) }?;
+        }
+        Ok(())
+    }
 
     /// Makes the newest request a signaled one.
     ///
@@ -30,13 +73,29 @@ pub(crate) unsafe trait Writer {
     unsafe fn signal_newest(&mut self) {}
 
     /// Gives up all that was written since the last `ring`.
-    fn withdraw(&mut self);
+    ///
+    /// # Safety
+    /// The C queue is alive.
+    unsafe fn withdraw(&mut self);
 
     /// Hands the device all that was written since the last `ring`.
     ///
     /// # Safety
     /// That is at least one request, which this very process wrote. The queue is as `write` asks.
     unsafe fn ring(&mut self) -> Result<(), RingFailure>;
+}
+
+#[repr(u64)]
+pub(crate) enum PostFailure {
+    Unwritten(PostError),
+    Unrung(RingFailure),
+}
+
+impl From<PostError> for PostFailure {
+    #[inline(always)]
+    fn from(reason: PostError) -> Self {
+        Self::Unwritten(reason)
+    }
 }
 
 pub(crate) struct RingFailure {
@@ -53,12 +112,15 @@ pub(crate) enum Order {
     Any,
 }
 
+/// A plain tag takes fewer instructions to read than one in a field's spare values.
+#[repr(u8)]
 pub(crate) enum SendWriter {
     Mlx5(mlx5::SendWriter),
     Verbs(verbs::SendWriter),
     Efa(efa::SendWriter),
 }
 
+#[repr(u8)]
 pub(crate) enum RecvWriter {
     Mlx5(mlx5::RecvWriter),
     Verbs(verbs::RecvWriter),
@@ -71,9 +133,35 @@ macro_rules! delegate {
             type Request<'m> = $request<'m>;
 
             #[inline(always)]
-            unsafe fn write(&mut self, id: u64, request: $request<'_>) -> Result<u16, PostError> {
+            unsafe fn write(
+                &mut self,
+                id: u64,
+                request: $request<'_>,
+                keep: impl FnOnce(u16),
+            ) -> Result<(), PostError> {
                 // SAFETY: passed on from the caller.
-                unsafe { match self { $(Self::$variant(writer) => writer.write(id, request),)* } }
+                unsafe { match self { $(Self::$variant(it) => it.write(id, request, keep),)* } }
+            }
+
+            #[inline(always)]
+            unsafe fn post(
+                &mut self,
+                id: u64,
+                request: $request<'_>,
+                keep: impl FnOnce(u16),
+            ) -> Result<(), PostFailure> {
+                // SAFETY: passed on from the caller.
+                unsafe { match self { $(Self::$variant(it) => it.post(id, request, keep),)* } }
+            }
+
+            #[inline(always)]
+            unsafe fn write_each<'m, I>(
+                &mut self,
+                items: &[I],
+                make: impl FnMut(usize, &I) -> Result<(u64, Self::Request<'m>), PostError>,
+            ) -> Result<(), PostError> {
+                // SAFETY: passed on from the caller.
+                unsafe { match self { $(Self::$variant(it) => it.write_each(items, make),)* } }
             }
 
             #[inline(always)]
@@ -82,8 +170,9 @@ macro_rules! delegate {
                 unsafe { match self { $(Self::$variant(writer) => writer.signal_newest(),)* } }
             }
 
-            fn withdraw(&mut self) {
-                match self { $(Self::$variant(writer) => writer.withdraw(),)* }
+            unsafe fn withdraw(&mut self) {
+                // SAFETY: passed on from the caller.
+                unsafe { match self { $(Self::$variant(writer) => writer.withdraw(),)* } }
             }
 
             #[inline(always)]

@@ -1,12 +1,12 @@
 //! The one result of a request.
 
 use std::fmt;
-use std::mem::{self, ManuallyDrop};
 
 use super::failures::Outcome;
+use super::owned::Owned;
 use super::sender::Sender;
-use crate::backend::Arrival;
-use crate::error::{CompletionError, Error, FailedPath};
+use crate::backend::{Arrival, MessageKind};
+use crate::error::{CompletionError, Error};
 use crate::kinds::RequestKind;
 use crate::memory::{Buffer, Exposed, Memory, Region, RoutingHeader, Window};
 
@@ -40,39 +40,6 @@ pub struct Completion {
     pub(super) header: Option<RoutingHeader>,
 }
 
-/// What a result owns. It is moved out before it is dropped: a drop in place would take the address
-/// of the whole `Completion`, and so keep all of that out of registers.
-pub(super) struct Owned(ManuallyDrop<Belongings>);
-
-#[derive(Default)]
-struct Belongings {
-    memory: Memory,
-    path: Option<Box<FailedPath>>,
-}
-
-impl Owned {
-    #[inline]
-    pub fn new(memory: Memory) -> Self {
-        Self(ManuallyDrop::new(Belongings { memory, path: None }))
-    }
-
-    #[inline]
-    fn into_memory(self) -> Memory {
-        let mut this = ManuallyDrop::new(self);
-        drop(this.0.path.take());
-        mem::take(&mut this.0.memory)
-    }
-}
-
-impl Drop for Owned {
-    #[inline(always)]
-    fn drop(&mut self) {
-        #[inline(never)]
-        fn release(_: Belongings) {}
-        release(mem::take(&mut *self.0));
-    }
-}
-
 impl Completion {
     /// For a request that has received nothing, and whose path need not be named.
     pub(super) fn new(
@@ -82,13 +49,8 @@ impl Completion {
         qp_num: u32,
         outcome: Outcome,
     ) -> Self {
-        let owned = Owned::new(memory);
+        let owned = Owned::new(memory, None);
         Self { owned, tag, kind, outcome, qp_num, arrival: Arrival::default(), header: None }
-    }
-
-    #[inline]
-    pub(super) fn set_path(&mut self, path: Option<Box<FailedPath>>) {
-        self.owned.0.path = path;
     }
 
     /// The tag that the request was posted with.
@@ -120,22 +82,19 @@ impl Completion {
                 kind: self.kind,
                 code: self.outcome.status,
                 vendor_error: self.outcome.vendor_error,
-                path: self.owned.0.path.as_deref().copied(),
+                path: self.owned.path(),
                 pages_done: self.outcome.pages_done,
                 is_source: Default::default(),
             });
         }
-        let Arrival { len, extra, has_imm, has_invalidated, is_write, .. } = self.arrival;
+        let Arrival { len: byte_len, extra, message, .. } = self.arrival;
         // For the send queue these are undefined, or a later request's.
         Ok(match self.kind() {
-            RequestKind::Recv | RequestKind::Raw => Success {
-                byte_len: len,
-                extra,
-                has_imm,
-                // A datagram cannot invalidate, so there the flag has another meaning.
-                has_invalidated: has_invalidated && self.header.is_none(),
-                written: is_write,
-            },
+            // A datagram cannot invalidate, so there the provider's flag has another meaning.
+            RequestKind::Recv if message == MessageKind::Invalidating && self.header.is_some() => {
+                Success { byte_len, extra, message: MessageKind::Plain }
+            }
+            RequestKind::Recv | RequestKind::Raw => Success { byte_len, extra, message },
             _ => Success::default(),
         })
     }
@@ -148,7 +107,7 @@ impl Completion {
     /// The request's buffer, if it held one. After a receive its length is what arrived in it.
     #[inline]
     pub fn buffer(&self) -> Option<&Buffer> {
-        match &self.owned.0.memory {
+        match self.owned.memory() {
             Memory::Buffer(buffer) => Some(buffer),
             _ => None,
         }
@@ -195,9 +154,7 @@ impl fmt::Debug for Completion {
 pub struct Success {
     byte_len: u32,
     extra: u32,
-    has_imm: bool,
-    has_invalidated: bool,
-    written: bool,
+    message: MessageKind,
 }
 
 impl Success {
@@ -211,14 +168,15 @@ impl Success {
     #[doc(alias = "imm_data")]
     #[inline]
     pub fn imm(&self) -> Option<u32> {
-        self.has_imm.then_some(self.extra)
+        matches!(self.message, MessageKind::WithImm | MessageKind::WriteWithImm)
+            .then_some(self.extra)
     }
 
     /// Whether the message was a [write with immediate data](crate::Request::write_with_imm),
     /// whose bytes went to exposed memory and not into the receive.
     #[inline]
     pub fn is_write(&self) -> bool {
-        self.written
+        self.message == MessageKind::WriteWithImm
     }
 
     /// The key of the window that the sender gave back; see
@@ -226,7 +184,7 @@ impl Success {
     #[doc(alias = "invalidated_rkey")]
     #[inline]
     pub fn invalidated_key(&self) -> Option<u32> {
-        self.has_invalidated.then_some(self.extra)
+        (self.message == MessageKind::Invalidating).then_some(self.extra)
     }
 }
 
@@ -235,7 +193,7 @@ impl fmt::Debug for Success {
         f.debug_struct("Success")
             .field("byte_len", &self.byte_len)
             .field("imm", &self.imm())
-            .field("is_write", &self.written)
+            .field("is_write", &self.is_write())
             .field("invalidated_key", &self.invalidated_key())
             .finish()
     }

@@ -14,6 +14,7 @@ mod failures;
 mod mailbox;
 mod membership;
 mod notifier;
+mod owned;
 mod poller;
 mod queue_table;
 mod raw;

@@ -6,42 +6,56 @@
 use crate::backend::QueueKey;
 
 pub(super) struct QueueTable<R> {
-    /// A power of two of them, of which at least half are empty.
+    /// A search does not wrap around, so there may be more than `mask` reaches.
     places: Vec<Option<(QueueKey, Box<R>)>>,
+    /// One less than a power of two, which is at least four times `len`.
+    mask: usize,
     len: usize,
 }
 
 impl<R> Default for QueueTable<R> {
     fn default() -> Self {
-        Self { places: vec![None], len: 0 }
+        Self::with_places(16)
     }
 }
 
 impl<R> QueueTable<R> {
-    #[inline(always)]
-    pub fn get_mut(&mut self, key: QueueKey) -> Option<&mut R> {
-        let place = self.find(key);
-        self.places.get_mut(place)?.as_mut().map(|(_, reader)| &mut **reader)
+    fn with_places(count: usize) -> Self {
+        Self { places: (0..count).map(|_| None).collect(), mask: count - 1, len: 0 }
     }
 
-    pub fn insert(&mut self, key: QueueKey, reader: R) {
-        self.len += 1;
-        if self.len * 2 > self.places.len() {
-            let larger = (0..self.places.len() * 2).map(|_| None).collect();
-            let entries = std::mem::replace(&mut self.places, larger).into_iter().flatten();
-            entries.for_each(|entry| self.put(entry));
+    #[inline(always)]
+    pub fn get_mut(&mut self, key: QueueKey) -> Option<&mut R> {
+        let (mut place, mut later) =
+            self.places.get_mut(key.hash() & self.mask..)?.split_first_mut()?;
+        loop {
+            let (other, reader) = place.as_mut()?;
+            if *other == key {
+                return Some(reader);
+            }
+            (place, later) = later.split_first_mut()?;
         }
+    }
+
+    /// The key must not be in it.
+    pub fn insert(&mut self, key: QueueKey, reader: R) {
+        let len = self.len + 1;
+        if len * 4 > self.mask + 1 {
+            let smaller = std::mem::replace(self, Self::with_places(2 * (self.mask + 1)));
+            smaller.places.into_iter().flatten().for_each(|entry| self.put(entry));
+        }
+        self.len = len;
         self.put((key, Box::new(reader)));
     }
 
     pub fn remove(&mut self, key: QueueKey) -> Option<R> {
         let mut place = self.find(key);
-        let (_, reader) = self.places[place].take()?;
+        let (_, reader) = self.places.get_mut(place)?.take()?;
         self.len -= 1;
         // The gap would hide those that had to go past this place.
         loop {
-            place = self.wrap(place + 1);
-            match self.places[place].take() {
+            place += 1;
+            match self.places.get_mut(place).and_then(Option::take) {
                 Some(entry) => self.put(entry),
                 None => return Some(*reader),
             }
@@ -50,22 +64,19 @@ impl<R> QueueTable<R> {
 
     fn put(&mut self, entry: (QueueKey, Box<R>)) {
         let place = self.find(entry.0);
-        self.places[place] = Some(entry);
+        match self.places.get_mut(place) {
+            Some(empty) => *empty = Some(entry),
+            None => self.places.push(Some(entry)),
+        }
     }
 
-    /// The place that has `key`, or the empty one where it would go.
-    #[inline(always)]
+    /// The place that has `key`, or the empty one where it would go, which may be past the end.
     fn find(&self, key: QueueKey) -> usize {
-        let mut place = self.wrap(key.hash());
+        let mut place = key.hash() & self.mask;
         while matches!(self.places.get(place), Some(Some((other, _))) if *other != key) {
-            place = self.wrap(place + 1);
+            place += 1;
         }
         place
-    }
-
-    #[inline(always)]
-    fn wrap(&self, place: usize) -> usize {
-        place & (self.places.len() - 1)
     }
 }
 

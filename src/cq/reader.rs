@@ -2,9 +2,11 @@
 
 use std::sync::Arc;
 
-use super::completion::{Completion, Owned};
+use super::completion::Completion;
 use super::failures::{Failures, Outcome};
-use crate::backend::{Arrival, Cqe, Matcher, QueueKey};
+use super::owned::Owned;
+use crate::backend::{Arrival, Cqe, Matcher, MessageKind, QueueKey};
+use crate::error::FailedPath;
 use crate::kinds::{FLUSHED, RETRY_EXCEEDED, RequestKind, unique_id};
 use crate::memory::{GRH_LEN, Memory, RoutingHeader, RoutingHeaders, SgList};
 use crate::queue::{Consumer, Entry, InFlight, QpSignals, Settled};
@@ -131,20 +133,22 @@ struct ResultMaker {
 impl ResultMaker {
     #[inline(always)]
     fn of_success(&mut self, mut settled: Settled<'_>, mut arrival: Arrival) -> Option<Completion> {
-        let mut header = None;
-        if settled.update(|entry| entry.kind) == RequestKind::Recv {
-            if let Some(headers) = &self.headers {
-                // Before the slot is free, since the next receive in it overwrites the header.
-                header = Some(headers.read(settled.index));
-                arrival.len = arrival.len.saturating_sub(GRH_LEN as u32);
-            }
-            let landed = if arrival.is_write { 0 } else { arrival.len };
-            settled.update(|entry| set_received(&mut entry.memory, landed));
-        } else {
+        let outcome = Outcome::default();
+        if settled.update(|entry| entry.kind) != RequestKind::Recv {
             settled.update(|entry| self.failures.note_delivery(entry.len));
-            settled = settle_request(settled, Outcome::default())?;
+            let entry = settle_request(settled, outcome)?.take();
+            return Some(self.result(entry, outcome, Arrival::default(), None, None));
         }
-        Some(self.result(settled, Outcome::default(), arrival, header))
+        let mut header = None;
+        if let Some(headers) = &self.headers {
+            // Before the slot is free, since the next receive in it overwrites the header.
+            header = Some(headers.read(settled.index));
+            arrival.len = arrival.len.saturating_sub(GRH_LEN as u32);
+        }
+        let mut entry = settled.take();
+        let has_landed = arrival.message != MessageKind::WriteWithImm;
+        set_received(&mut entry.memory, if has_landed { arrival.len } else { 0 });
+        Some(self.result(entry, outcome, arrival, header, None))
     }
 
     /// For a request that a failed completion has settled.
@@ -178,31 +182,26 @@ impl ResultMaker {
             // That poll may have swallowed the failure of an earlier page.
             outcome.pages_done = 0;
         }
-        let mut settled = settle_request(settled, outcome)?;
-        let len = settled.update(|entry| {
-            if entry.kind == RequestKind::Recv {
-                set_received(&mut entry.memory, 0);
-            }
-            entry.len
-        });
+        let mut entry = settle_request(settled, outcome)?.take();
+        if entry.kind == RequestKind::Recv {
+            set_received(&mut entry.memory, 0);
+        }
         let is_unanswered = outcome.status == RETRY_EXCEEDED;
-        let path = is_unanswered.then(|| self.failures.unanswered_path(len)).flatten();
-        let mut done = self.result(settled, outcome, Arrival::default(), None);
-        done.set_path(path);
-        Some(done)
+        let path = is_unanswered.then(|| self.failures.unanswered_path(entry.len)).flatten();
+        Some(self.result(entry, outcome, Arrival::default(), None, path))
     }
 
-    /// Frees the slot.
     #[inline(always)]
     fn result(
         &self,
-        settled: Settled<'_>,
+        entry: Entry,
         outcome: Outcome,
         arrival: Arrival,
         header: Option<RoutingHeader>,
+        path: Option<Box<FailedPath>>,
     ) -> Completion {
-        let Entry { tag, kind, memory, _address_handle: address_handle, .. } = settled.take();
-        let owned = Owned::new(memory);
+        let Entry { tag, kind, memory, _address_handle: address_handle, .. } = entry;
+        let owned = Owned::new(memory, path);
         if let Some(address_handle) = address_handle {
             drop(address_handle);
         }

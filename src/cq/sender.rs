@@ -31,12 +31,12 @@ pub(crate) struct GlobalRoute {
 
 impl Sender {
     pub(super) fn new(arrival: &Arrival, header: &RoutingHeader) -> Self {
-        let route = arrival.has_routing_header.then(|| GlobalRoute::parse(&header.bytes()));
+        let route = arrival.has_routing_header().then(|| GlobalRoute::parse(&header.bytes()));
         // On RoCE v2 drivers leave these two undefined, which would spoil this as a map's key.
         let is_over_udp = route.is_some_and(|route| route.over_udp);
         let (lid, service_level) =
-            if is_over_udp { (0, 0) } else { (arrival.source_lid, arrival.service_level & 0xf) };
-        Self { qp_num: arrival.source_qp & 0xff_ffff, lid, service_level, route }
+            if is_over_udp { (0, 0) } else { (arrival.source_lid, arrival.service_level()) };
+        Self { qp_num: arrival.source_qp(), lid, service_level, route }
     }
 
     /// The number of the sending queue pair.

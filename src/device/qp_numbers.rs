@@ -65,17 +65,18 @@ impl QpNumbers {
         self.table.as_ref().map(|table| lock(&table.lock))
     }
 
-    /// Makes queue pairs until one does not have a held number, and destroys the others.
+    /// Makes queue pairs until one does not have a held number, and destroys the others. An error
+    /// comes with how many were passed over.
     pub fn create_unheld<Q, E>(
         &self,
         mut create: impl FnMut() -> Result<Q, E>,
         has_held_number: impl Fn(&Q) -> bool,
-    ) -> Result<Q, E> {
+    ) -> Result<Q, (E, usize)> {
         let _table = self.lock_table();
         // Kept until then, so that the driver cannot offer the same numbers again.
         let mut passed_over: Vec<Q> = Vec::new();
         loop {
-            let qp = create()?;
+            let qp = create().map_err(|error| (error, passed_over.len()))?;
             if !has_held_number(&qp) {
                 return Ok(qp);
             }

@@ -27,8 +27,10 @@ pub(crate) enum Hiding {
     Never,
     /// While no queue pair uses the CQ.
     WithoutQueuePairs,
-    /// In any part of the CQ that no queue pair uses, and the card chooses the parts. The first EFA:
-    /// libfabric's `efa_device_use_sub_cq`.
+    /// The CQ has parts, which are polled in turn. So newer completions overtake them, and only an
+    /// empty poll is proof. The first EFA: libfabric's `efa_device_use_sub_cq`.
+    BehindOtherParts,
+    /// Both: in any part that no queue pair uses, and the card chooses the parts.
     Anywhere,
 }
 
@@ -227,10 +229,15 @@ impl Quirks {
 
     pub fn hiding(&self, part_id: u32, is_old_provider: impl FnOnce() -> bool) -> Hiding {
         const FIRST_EFA: u32 = 0xefa0;
-        if self.orphaned_completion != OrphanedCompletion::FailsThePoll || !is_old_provider() {
+        if self.orphaned_completion != OrphanedCompletion::FailsThePoll {
             return Hiding::Never;
         }
-        if part_id == FIRST_EFA { Hiding::Anywhere } else { Hiding::WithoutQueuePairs }
+        match (is_old_provider(), part_id == FIRST_EFA) {
+            (false, false) => Hiding::Never,
+            (true, false) => Hiding::WithoutQueuePairs,
+            (false, true) => Hiding::BehindOtherParts,
+            (true, true) => Hiding::Anywhere,
+        }
     }
 
     /// How long to wait for the end of a flush before doing without it.

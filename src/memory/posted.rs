@@ -40,6 +40,17 @@ memory_from!(Buffer(Buffer), List(SgList));
 memory_from!(ReadOnly(Region<ReadOnly>), Exposed(Region<Exposed>), DmaBuf(Region<DmaBuf>));
 
 impl Memory {
+    /// All that a range of a region owns.
+    #[inline(always)]
+    pub(crate) fn into_registration(self) -> Option<impl Sized> {
+        match self {
+            Self::ReadOnly(region) => Some(region.registration),
+            Self::Exposed(region) => Some(region.registration),
+            Self::DmaBuf(region) => Some(region.registration),
+            _ => None,
+        }
+    }
+
     /// The buffer, if that is what this is.
     #[inline]
     pub fn into_buffer(self) -> Option<Buffer> {

@@ -108,6 +108,11 @@ impl<'m> Gather<'m> {
         region.piece(self.owner.pd)
     }
 
+    #[inline(never)]
+    fn of_other(&self, memory: &Memory) -> Result<Piece, PostError> {
+        self.of_memory(memory)
+    }
+
     #[inline(always)]
     fn of_memory(&self, memory: &Memory) -> Result<Piece, PostError> {
         match memory {
@@ -144,12 +149,23 @@ pub(super) struct LocalSpan {
     address: u64,
     len: u64,
     key: u32,
+    is_writable: bool,
 }
 
 impl LocalSpan {
     #[inline]
     pub fn of<K: RegionKind>(region: &Region<K>, pd: usize) -> Result<Self, PostError> {
-        Ok(Self { address: region.address(), len: region.len() as u64, key: region.local_key(pd)? })
+        Ok(Self {
+            address: region.address(),
+            len: region.len() as u64,
+            key: region.local_key(pd)?,
+            is_writable: K::WRITABLE,
+        })
+    }
+
+    #[inline(always)]
+    pub fn is_writable(self) -> bool {
+        self.is_writable
     }
 
     pub fn len(self) -> u64 {
@@ -192,14 +208,18 @@ unsafe impl<K: RegionKind> Local for Region<K> {
 
 // SAFETY: it owns its buffers and regions.
 unsafe impl Local for SgList {
-    #[inline]
+    #[inline(always)]
     fn gather<'m>(&'m self, how: Gather<'m>) -> Result<Gathered<'m>, PostError> {
         /// Drivers add up a receive's pieces in 32 bits, some with a sign. No message is longer.
         const LONGEST_RECEIVE: u64 = (MAX_PIECE - GRH_LEN) as u64;
         let mut count = 0;
         let mut len = 0;
         for memory in self.iter() {
-            let mut piece = how.of_memory(memory)?;
+            let mut piece = match memory {
+                // The usual piece, before the table of jumps that the others take.
+                Memory::Buffer(buffer) => how.of_buffer(buffer),
+                other => how.of_other(other),
+            }?;
             if how.usage == Use::Receive {
                 piece.len = u64::from(piece.len).min(LONGEST_RECEIVE - len) as u32;
             }

@@ -197,7 +197,15 @@ impl Plan {
         let sets: Vec<_> =
             self.reservations.iter().map(|(cq, _)| cq.qp_numbers().clone()).collect();
         let is_held = |(qp, _): &(ProviderQp, _)| sets.iter().any(|set| set.is_held(qp.number()));
-        sets[0].create_unheld(|| self.create_handle(exact_inline), is_held)
+        sets[0].create_unheld(|| self.create_handle(exact_inline), is_held).map_err(|(error, held)| {
+            if held == 0 {
+                return error;
+            }
+            error.and(format_args!(
+                "{held} QP numbers are those of dropped queue pairs, whose last completions may still \
+                 be in a CQ. They are free once their CQs have been polled, or at the latest dropped"
+            ))
+        })
     }
 
     fn try_handle(&self, info: QpInfo) -> Result<(ProviderQp, ibv_qp_cap), Errno> {

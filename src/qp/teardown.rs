@@ -8,6 +8,7 @@ use std::sync::{Arc, Mutex};
 
 use super::core::Core;
 use crate::cq::AwaitsDrain;
+use crate::device::OrphanedCompletion;
 use crate::wait::lock;
 
 /// The user's hold on a `Core`.
@@ -47,7 +48,12 @@ impl Drop for OwnedCore {
         let must_drain =
             habits.must_drain(core.queues.is_open(), core.queues.may_have_completions());
         if must_drain || core.queues.holds_srq_receives() {
-            if core.stop().is_ok() || must_drain {
+            let is_stopped = core.stop().is_ok();
+            let may_receive = !is_stopped && core.queues.holds_srq_receives();
+            if may_receive && habits.orphans == OrphanedCompletion::ReadsFreedMemory {
+                // A completion could come at any time, and nothing would show that none can.
+                mem::forget(core);
+            } else if is_stopped || must_drain {
                 destroy_after_drain(core);
             }
         } else if core.queues.has_windows() {

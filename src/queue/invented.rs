@@ -31,7 +31,7 @@ unsafe impl Cqe for Invented {
         Arrival::default()
     }
 
-    fn spend(self, _: &Matcher) {}
+    unsafe fn spend(self, _: &Matcher) {}
 
     fn skip(self) {}
 }

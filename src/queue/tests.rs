@@ -7,7 +7,7 @@ use std::thread;
 use super::Budget;
 use super::invented::{Invented, matcher, of_id};
 use super::ring::{self, Consumer, PartOrder, Parts, Producer, SharedRing};
-use crate::backend::id::part_id;
+use crate::backend::id::{NEXT, part_id};
 use crate::backend::{HeldRequests, Position, Serial};
 
 type Value = Box<u32>;
@@ -122,6 +122,16 @@ fn posting_and_withdrawing_step_over_a_request_that_is_late() {
         let id = post(&mut producer, value, true);
         assert_eq!(complete(&mut consumer, id), [value]);
     }
+    assert_eq!(complete(&mut consumer, late), [0]);
+}
+
+#[test]
+fn withdrawing_leaves_a_request_that_is_a_whole_wrap_of_the_ids_late() {
+    let (mut producer, mut consumer) = ring(4);
+    let late = post(&mut producer, 0, true);
+    producer.jump_to(late.wrapping_sub(NEXT));
+    (1..=2).for_each(|value| _ = post(&mut producer, value, true));
+    assert_eq!([(); 2].map(|()| withdraw(&mut producer)), [2, 1]);
     assert_eq!(complete(&mut consumer, late), [0]);
 }
 
@@ -259,21 +269,19 @@ fn a_held_part_is_posted_once_the_others_have_completed_and_keeps_only_its_own_p
 #[test]
 fn counters_settle_in_order_across_their_wrap() {
     let (mut producer, mut consumer) = ring(8);
-    let at = |counter, covers_earlier| Position::Counter { counter, covers_earlier };
+    let at = Position::Counter;
     // The last is a list of three pages, at 3, 4 and 5.
     for (value, counter, parts) in [(0, 65533, 1), (1, 65535, 1), (2, 2, 1), (3, 5, 3)] {
         let vacancy = producer.vacancy(Parts::new(parts, PartOrder::InOrder)).unwrap();
         vacancy.fill(Box::new(value), counter, false);
     }
-    assert_eq!(complete_at(&mut consumer, at(65532, true)), [0; 0]);
-    assert_eq!(complete_at(&mut consumer, at(65535, false)), [0; 0]);
-    assert_eq!(complete_at(&mut consumer, at(65533, false)), [0]);
-    assert_eq!(complete_at(&mut consumer, at(4, true)), [1, 2]);
-    let page =
-        |counter| consumer.part_named_by(&Invented(at(counter, true))).map(|(_, index)| index);
+    assert_eq!(complete_at(&mut consumer, at(65532)), [0; 0]);
+    assert_eq!(complete_at(&mut consumer, at(65533)), [0]);
+    assert_eq!(complete_at(&mut consumer, at(4)), [1, 2]);
+    let page = |counter| consumer.part_named_by(&Invented(at(counter))).map(|(_, index)| index);
     assert_eq!([2, 3, 4, 5].map(page), [None, Some(0), Some(1), None]);
-    assert_eq!(complete_at(&mut consumer, at(5, true)), [3]);
-    assert_eq!(complete_at(&mut consumer, at(6, true)), [0; 0]);
+    assert_eq!(complete_at(&mut consumer, at(5)), [3]);
+    assert_eq!(complete_at(&mut consumer, at(6)), [0; 0]);
 }
 
 #[test]

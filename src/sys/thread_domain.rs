@@ -1,4 +1,4 @@
-//! Thread domains, through which a queue pair gets a doorbell register that no other code uses.
+//! Thread domains, through which a queue pair gets a BlueFlame register that no other code uses.
 //!
 //! verbs.h reaches these calls through a table that lies just before the context.
 

@@ -4,12 +4,14 @@ use harness::{DEPTH, Endless, SIZE, run_card};
 use qpair::ffi::{
     IBV_SEND_SIGNALED, IBV_WC_SUCCESS, IBV_WR_SEND, ibv_recv_wr, ibv_send_wr, ibv_sge,
 };
-use qpair::{Access, Allocation, Rc};
+use qpair::{Access, Allocation, Backend, Device, Rc};
 
-use crate::rig::{config, connect_to_itself, open};
+use crate::rig::{config, connect_to_itself};
 
 pub fn send(burst: usize) -> Endless {
-    let (pd, mut cq) = open(1)?;
+    let device = Device::open_default()?.with_backend(Backend::Verbs)?;
+    let pd = device.alloc_pd()?;
+    let mut cq = device.create_cq(2 * DEPTH as u32)?;
     let region = pd.expose(Allocation::new(2 * DEPTH * SIZE)?, Access::NONE)?;
     let mut qp = connect_to_itself(pd.create_raw_qp::<Rc>(&cq, config())?.into_init()?)?;
     let whole = region.to_sge()?;

@@ -39,7 +39,7 @@ impl SendWriter {
 
     /// Not inlined, since every post has a branch that leads here.
     #[inline(never)]
-    fn add(&mut self, mut request: SrdRequest, data: Data<'_>) -> Result<u16, PostError> {
+    fn add(&mut self, mut request: SrdRequest, data: Data<'_>) -> Result<(), PostError> {
         if let Some(reason) = obstacle(&self.features, request.operation, data) {
             return Err(PostError::Unsupported { reason });
         }
@@ -55,7 +55,7 @@ impl SendWriter {
             Data::Window(_) => return Err(PostError::NotData),
         };
         self.requests.push(request);
-        Ok(0)
+        Ok(())
     }
 }
 
@@ -64,7 +64,12 @@ unsafe impl Writer for SendWriter {
     type Request<'m> = SendRequest<'m>;
 
     #[inline(always)]
-    unsafe fn write(&mut self, id: u64, request: SendRequest<'_>) -> Result<u16, PostError> {
+    unsafe fn write(
+        &mut self,
+        id: u64,
+        request: SendRequest<'_>,
+        keep: impl FnOnce(u16),
+    ) -> Result<(), PostError> {
         let SendRequest { operation, destination, data, .. } = request;
         let to = destination.ok_or(PostError::Driver(libc::EINVAL))?;
         let request = SrdRequest {
@@ -75,10 +80,12 @@ unsafe impl Writer for SendWriter {
             qkey: to.qkey,
             bytes: Bytes::List { first: 0, count: 0 },
         };
-        self.add(request, data)
+        self.add(request, data)?;
+        keep(0);
+        Ok(())
     }
 
-    fn withdraw(&mut self) {
+    unsafe fn withdraw(&mut self) {
         self.requests.clear();
         self.elements.clear();
         self.to_hold = None;
@@ -94,7 +101,8 @@ unsafe impl Writer for SendWriter {
             }
             calls::post(qp, &self.requests, &self.elements)
         });
-        self.withdraw();
+        self.requests.clear();
+        self.elements.clear();
         posted.map_err(|errno| {
             to_hold.inspect(|(id, _)| self.held.forget(*id));
             RingFailure { errno, taken: Some(0) }

@@ -3,6 +3,9 @@
 //! libmlx5 shares its registers under locks that we cannot take. So ours come from thread domains,
 //! whose registers nobody else gets. A card has few of those. As in libmlx5, the first queue pairs
 //! get one each, and later ones share under a lock.
+//!
+//! Without BlueFlame, all thread domains get the same register. That needs no lock, since a
+//! doorbell is then one store, and libmlx5 takes none.
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU32};
@@ -121,9 +124,11 @@ impl Doorbell {
     /// `takes_whole` holds for an entry of `blocks`. Its other doorbells are not rung meanwhile.
     #[inline(always)]
     pub unsafe fn ring(&self, ring: BlockRing, counter: u16, blocks: u16) {
+        let Self { address, half: half_size, .. } = *self;
         let register = &*self.register;
+        let is_shared = register.is_shared;
         // The card must find the record, and ordinary stores are not ordered with write-combined ones.
-        if register.is_shared {
+        if is_shared {
             if register.is_locked.swap(true, Acquire) {
                 register.wait_for_lock();
             }
@@ -134,7 +139,7 @@ impl Doorbell {
         let offset = register.next_half.load(Relaxed);
         // SAFETY: the register is ours alone now, and the entry fits a half of it.
         unsafe {
-            let half = self.address.add(offset as usize);
+            let half = address.add(offset as usize);
             let first = ring.block(counter).cast::<u64>();
             if blocks == 0 {
                 half.cast::<u64>().write_volatile(first.read());
@@ -148,8 +153,8 @@ impl Doorbell {
         }
         // Before the lock is given up, or another processor's doorbell could overtake this one.
         barrier::flush_writes();
-        register.next_half.store(offset ^ self.half, Relaxed);
-        if register.is_shared {
+        register.next_half.store(offset ^ half_size, Relaxed);
+        if is_shared {
             register.is_locked.store(false, Release);
         }
     }

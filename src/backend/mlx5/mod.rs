@@ -27,11 +27,14 @@ pub(crate) use self::source::{CqRing, Source};
 pub(crate) use self::srq::SrqEntries;
 use super::Matcher;
 use crate::error::{Error, ErrorKind, Result};
-use crate::sys::mlx5::{Mlx5, QpLayout};
+use crate::sys::mlx5::{Mlx5, QpLayout, RingLayout};
 use crate::sys::{self, Errno, ibv_qp_cap};
 
-/// A counter has 16 bits, and it must be clear which of two in flight is the older.
-const LARGEST_RING: u32 = 1 << 15;
+/// A counter has 16 bits, and it must be clear which of two in flight is the older. No card has a
+/// larger ring today.
+fn has_room(ring: RingLayout, depth: u32) -> bool {
+    depth > 0 && (depth..=1 << 15).contains(&ring.count)
+}
 
 /// Refuses what libmlx5 would read from the environment as it makes a queue, and we cannot follow.
 pub(crate) fn check_environment() -> Result<()> {
@@ -64,8 +67,15 @@ impl Card {
             return Err(Error::new(ErrorKind::Unsupported, message));
         }
         check_environment()?;
-        let registers = Registers::new(context)
-            .map_err(|errno| Error::os("allocate a doorbell register (ibv_alloc_td)", errno))?;
+        let registers = Registers::new(context).map_err(|errno| {
+            let error = Error::os("allocate a doorbell register (ibv_alloc_td)", errno);
+            match errno.0 {
+                libc::EOPNOTSUPP => error.and(
+                    "One cause is a machine without write-combining, where that needs rdma-core 60",
+                ),
+                _ => error,
+            }
+        })?;
         Ok(Self { libmlx5, registers })
     }
 }
@@ -104,11 +114,6 @@ impl QpRings {
         let (handle, granted) = sys::Qp::create(&parents, qp_type, cap)?;
         // SAFETY: it was made in a domain of the card's context.
         let layout = unsafe { libmlx5.qp_layout(&handle) }?;
-        let receives = if parents.srq.is_some() { 0 } else { cap.max_recv_wr };
-        let fits = |count: u32, depth: u32| (depth..=LARGEST_RING).contains(&count);
-        if !fits(layout.sends.count, cap.max_send_wr) || !fits(layout.receives.count, receives) {
-            return Err(Errno(libc::EINVAL));
-        }
         let rings = Self {
             layout,
             qp_num: handle.number(),
@@ -123,22 +128,24 @@ impl QpRings {
 
     /// # Safety
     /// As [`ProviderQp::open_sends`](super::ProviderQp::open_sends).
-    pub unsafe fn open_sends(&self, depth: u32) -> (SendWriter, Matcher) {
+    pub unsafe fn open_sends(&self, depth: u32) -> Option<(SendWriter, Matcher)> {
+        has_room(self.layout.sends, depth).then_some(())?;
         let living = Living::begin(&self.send_cq);
         let matcher = living.matcher(self.send_cq.key(self.qp_num, false));
         let doorbell = self.doorbell.clone();
-        (SendWriter::new(&self.layout, self.qp_num, depth, doorbell, living), matcher)
+        Some((SendWriter::new(&self.layout, self.qp_num, depth, doorbell, living), matcher))
     }
 
     /// # Safety
     /// As [`ProviderQp::open_receives`](super::ProviderQp::open_receives).
-    pub unsafe fn open_receives(&self) -> (RecvWriter, Matcher) {
+    pub unsafe fn open_receives(&self, depth: u32) -> Option<(RecvWriter, Matcher)> {
+        has_room(self.layout.receives, depth).then_some(())?;
         let living = Living::begin(&self.recv_cq);
         let matcher = living.matcher(self.recv_cq.key(self.qp_num, true));
-        (RecvWriter::of_qp(&self.layout, living), matcher)
+        Some((RecvWriter::of_qp(&self.layout, living), matcher))
     }
 
-    pub fn srq_matcher(&self, entries: Arc<SrqEntries>) -> Option<Matcher> {
+    pub fn srq_matcher(&self, entries: SrqEntries) -> Option<Matcher> {
         let matcher = self.srq_life.as_ref()?.matcher(self.recv_cq.key(self.qp_num, true));
         Some(Matcher { srq: Some(entries), ..matcher })
     }

@@ -2,8 +2,6 @@
 //!
 //! Neither has a register. The card reads the doorbell record when a message needs an entry.
 
-use std::sync::Arc;
-
 use super::life::Living;
 use super::segment::{SEGMENT, Segment};
 use super::srq::{SrqEntries, SrqList};
@@ -13,6 +11,9 @@ use crate::error::PostError;
 use crate::sys::mlx5::QpLayout;
 use crate::sys::process::Process;
 use crate::sys::{self, Errno};
+
+/// Of `next_wqe_index` in `mlx5_wqe_srq_next_seg`.
+const LINK_OFFSET: usize = 2;
 
 pub(crate) struct RecvWriter {
     entries: *mut u8,
@@ -54,7 +55,7 @@ impl RecvWriter {
         card: &Card,
         srq: &sys::Srq,
         depth: u32,
-    ) -> Result<(Self, Arc<SrqEntries>), Errno> {
+    ) -> Result<(Self, SrqEntries), Errno> {
         check_environment().map_err(|_| Errno(libc::EOPNOTSUPP))?;
         // SAFETY: passed on from the caller.
         let layout = unsafe { card.libmlx5.srq_layout(srq) }?;
@@ -85,9 +86,7 @@ impl RecvWriter {
         id: u64,
         header: Option<Piece>,
         pieces: &[Piece],
-    ) -> Result<u16, PostError> {
-        /// Of `next_wqe_index` in `mlx5_wqe_srq_next_seg`.
-        const LINK_OFFSET: usize = 2;
+    ) -> Result<(), PostError> {
         let Self { entries, stride, room, written, .. } = *self;
         let count = usize::from(header.is_some()) + pieces.len();
         if count > 1 && count > room {
@@ -100,15 +99,15 @@ impl RecvWriter {
         // SAFETY: the index is that of an entry which the card does not have: fewer than the depth
         // are in flight, and a cyclic queue completes in order. The entry has room for `count`.
         unsafe {
-            let (mut segment, counter) = match &mut self.order {
+            let mut segment = match &mut self.order {
                 EntryOrder::Cyclic { mask, .. } => {
-                    (entries.add(usize::from(written & *mask) * stride).cast::<Segment>(), written)
+                    entries.add(usize::from(written & *mask) * stride).cast::<Segment>()
                 }
                 EntryOrder::Linked(list) => {
                     let (index, next) = list.take(id).ok_or(PostError::QueueFull)?;
-                    let entry = entries.add(usize::from(index) * stride);
+                    let entry = entries.add(index * stride);
                     entry.add(LINK_OFFSET).cast::<u16>().write(next.to_be());
-                    (entry.cast::<Segment>().add(1), 0)
+                    entry.cast::<Segment>().add(1)
                 }
             };
             if let Some(header) = header {
@@ -123,16 +122,8 @@ impl RecvWriter {
                 segment.write(Segment::end_of_list());
             }
             self.written = written.wrapping_add(1);
-            Ok(counter)
+            Ok(())
         }
-    }
-
-    /// # Safety
-    /// As `Writer::write`.
-    #[cold]
-    unsafe fn push_empty(&mut self, id: u64, header: Option<Piece>) -> Result<u16, PostError> {
-        // SAFETY: passed on from the caller.
-        unsafe { self.push(id, header, &[]) }
     }
 }
 
@@ -141,25 +132,40 @@ unsafe impl Writer for RecvWriter {
     type Request<'m> = RecvRequest<'m>;
 
     #[inline(always)]
-    unsafe fn write(&mut self, id: u64, request: RecvRequest<'_>) -> Result<u16, PostError> {
+    unsafe fn write(
+        &mut self,
+        id: u64,
+        request: RecvRequest<'_>,
+        keep: impl FnOnce(u16),
+    ) -> Result<(), PostError> {
         // SAFETY: passed on from the caller.
         unsafe {
             match (request.header, request.data) {
-                (header, Data::One(Piece { len: 0, .. })) => self.push_empty(id, header),
+                (header, Data::One(Piece { len: 0, .. })) => self.push(id, header, &[]),
                 // Apart, so that each has a count that the compiler knows.
                 (None, Data::One(piece)) => self.push(id, None, &[piece]),
                 (Some(header), Data::One(piece)) => self.push(id, Some(header), &[piece]),
                 (header, Data::List(pieces)) => self.push(id, header, pieces),
                 (_, Data::Inline(_) | Data::Window(_)) => Err(PostError::NotData),
             }
-        }
+        }?;
+        keep(0);
+        Ok(())
     }
 
-    fn withdraw(&mut self) {
-        let count = self.written.wrapping_sub(self.rung);
+    unsafe fn withdraw(&mut self) {
+        let Self { entries, stride, .. } = *self;
         self.written = self.rung;
         if let EntryOrder::Linked(list) = &mut self.order {
-            list.give_back(count);
+            // A child may not have the ring, and writes no more.
+            if !self.process.is_ancestor() {
+                list.give_back(|index| {
+                    // SAFETY: the index is in the ring, which is alive.
+                    u16::from_be(unsafe {
+                        entries.add(index * stride + LINK_OFFSET).cast::<u16>().read()
+                    })
+                });
+            }
         }
     }
 
@@ -167,6 +173,9 @@ unsafe impl Writer for RecvWriter {
     unsafe fn ring(&mut self) -> Result<(), RingFailure> {
         let Self { written, record, .. } = *self;
         self.rung = written;
+        if let EntryOrder::Linked(list) = &mut self.order {
+            list.commit();
+        }
         barrier::to_device();
         // SAFETY: the queue is alive, the entries are written, and we are its only writer.
         unsafe { record.write_volatile(u32::from(written).to_be()) };

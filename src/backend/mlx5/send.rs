@@ -4,7 +4,7 @@ use super::barrier;
 use super::doorbell::Doorbell;
 use super::life::Living;
 use super::segment::{BlockRing, SEGMENT, SEGMENTS_PER_BLOCK, Segment};
-use crate::backend::{Data, Operation, RingFailure, SendFlags, SendRequest, Writer};
+use crate::backend::{Data, Operation, PostFailure, RingFailure, SendFlags, SendRequest, Writer};
 use crate::error::PostError;
 use crate::sys::mlx5::QpLayout;
 use crate::sys::process::Process;
@@ -24,9 +24,7 @@ pub(crate) struct SendWriter {
     next: Next,
     /// What `next` was at the last doorbell.
     rung: Next,
-    /// The counter of the newest entry, and its blocks if it would go into the register whole.
-    newest: u16,
-    newest_whole: u16,
+    newest: Written,
     /// The QP number, in its place in the control segment.
     qp_field: u32,
     /// With no entry larger, the ring has room for the queue's depth.
@@ -60,6 +58,13 @@ impl Next {
     }
 }
 
+#[derive(Clone, Copy)]
+struct Written {
+    counter: u16,
+    segments: u8,
+    is_inline: bool,
+}
+
 // SAFETY: the rings are not tied to a thread, and the pointers are followed only under `&mut self`.
 unsafe impl Send for SendWriter {}
 // SAFETY: as above.
@@ -78,10 +83,9 @@ impl SendWriter {
             ring: BlockRing::new(layout.sends.entries, layout.sends.count),
             next: Next::new(0, 0),
             rung: Next::new(0, 0),
-            newest: 0,
-            newest_whole: 0,
+            newest: Written { counter: 0, segments: 0, is_inline: false },
             qp_field: qp_num << 8,
-            most_segments: (layout.sends.count / depth * SEGMENTS_PER_BLOCK).min(0xff) as usize,
+            most_segments: (layout.sends.count / depth * SEGMENTS_PER_BLOCK).min(0x3f) as usize,
             record: layout.records.wrapping_add(1),
             doorbell,
             process: Process::current(),
@@ -91,13 +95,13 @@ impl SendWriter {
 }
 
 /// An entry that is being written, after its control segment.
-struct Entry {
+struct WorkEntry {
     ring: BlockRing,
     counter: u16,
     segments: u32,
 }
 
-impl Entry {
+impl WorkEntry {
     /// # Safety
     /// The card does not have the entry's next segment, which is all that this needs below too.
     #[inline(always)]
@@ -182,17 +186,18 @@ fn form_of(operation: Operation, data: Data<'_>) -> Result<(u8, u32, usize), Pos
     })
 }
 
-// SAFETY: the card reads no entry beyond the doorbell record, which only `ring` moves.
-unsafe impl Writer for SendWriter {
-    type Request<'m> = SendRequest<'m>;
-
+impl SendWriter {
+    /// Writes an entry at `next`, and moves that on.
+    ///
+    /// # Safety
+    /// As `Writer::write`, in the process that made the queue.
     #[inline(always)]
-    unsafe fn write(&mut self, _: u64, request: SendRequest<'_>) -> Result<u16, PostError> {
+    unsafe fn write_at(
+        &self,
+        next: &mut Next,
+        request: SendRequest<'_>,
+    ) -> Result<Written, PostError> {
         let SendRequest { operation, flags, destination, data } = request;
-        // A child has no ring, or its parent's.
-        if self.process.is_ancestor() {
-            return Err(PostError::Forked);
-        }
         let (opcode, extra, operands) = form_of(operation, data)?;
         let data_segments = match data {
             Data::One(_) => 1,
@@ -206,12 +211,12 @@ unsafe impl Writer for SendWriter {
             return Err(PostError::Driver(libc::ENOMEM));
         }
 
-        let counter = self.next.counter();
+        let counter = next.counter();
         let flag = |flag: SendFlags, bit: u8| if flags.contains(flag) { bit } else { 0 };
-        let fence = if flags.contains(SendFlags::FENCED) { FENCE } else { self.next.fence() };
+        let fence = if flags.contains(SendFlags::FENCED) { FENCE } else { next.fence() };
         let flags =
             fence | flag(SendFlags::SIGNALED, SIGNALED) | flag(SendFlags::SOLICITED, SOLICITED);
-        let mut entry = Entry { ring: self.ring, counter, segments: 1 };
+        let mut entry = WorkEntry { ring: self.ring, counter, segments: 1 };
         let qp_field = self.qp_field;
         // SAFETY: fewer entries than the depth are in flight, and none has more than
         // `most_segments`. So the ring is free for as many from `counter` on.
@@ -228,36 +233,107 @@ unsafe impl Writer for SendWriter {
 
         let blocks = entry.segments.div_ceil(SEGMENTS_PER_BLOCK) as u16;
         let changes_key = matches!(operation, Operation::Bind | Operation::Invalidate(_));
-        let is_whole = self.doorbell.takes_whole(entry.segments, matches!(data, Data::Inline(_)));
-        self.next =
-            Next::new(counter.wrapping_add(blocks), if changes_key { SMALL_FENCE } else { 0 });
-        self.newest = counter;
-        self.newest_whole = if is_whole { blocks } else { 0 };
-        Ok(counter)
+        *next = Next::new(counter.wrapping_add(blocks), if changes_key { SMALL_FENCE } else { 0 });
+        let is_inline = matches!(data, Data::Inline(_));
+        Ok(Written { counter, segments: entry.segments as u8, is_inline })
     }
 
+    /// Hands the card all entries before `next`, of which `newest` is the last.
+    ///
+    /// # Safety
+    /// As `Writer::ring`.
     #[inline(always)]
-    unsafe fn signal_newest(&mut self) {
-        // SAFETY: the entry is written, and the card does not have it yet.
-        unsafe { *self.ring.block(self.newest).cast::<u8>().add(FLAGS_OFFSET) |= SIGNALED };
-    }
-
-    fn withdraw(&mut self) {
-        self.next = self.rung;
-    }
-
-    #[inline(always)]
-    unsafe fn ring(&mut self) -> Result<(), RingFailure> {
-        let Self { ring, next, newest, .. } = *self;
-        let is_alone = newest == self.rung.counter();
-        let blocks = if is_alone { self.newest_whole } else { 0 };
+    unsafe fn ring_for(&mut self, ring: BlockRing, next: Next, newest: Written, is_alone: bool) {
+        let segments = u32::from(newest.segments);
+        let is_whole = is_alone && self.doorbell.takes_whole(segments, newest.is_inline);
+        let blocks = if is_whole { segments.div_ceil(SEGMENTS_PER_BLOCK) as u16 } else { 0 };
         self.rung = next;
         barrier::to_device();
         // SAFETY: the queue pair is alive, the entries are written, and we are its only writer.
         unsafe {
             self.record.write_volatile(u32::from(next.counter()).to_be());
-            self.doorbell.ring(ring, newest, blocks);
+            self.doorbell.ring(ring, newest.counter, blocks);
         }
+    }
+
+    /// A child has no ring, or its parent's.
+    #[inline(always)]
+    fn require_own_process(&self) -> Result<(), PostError> {
+        if self.process.is_ancestor() { Err(PostError::Forked) } else { Ok(()) }
+    }
+}
+
+// SAFETY: the card reads no entry beyond the doorbell record, which only `ring_for` moves.
+unsafe impl Writer for SendWriter {
+    type Request<'m> = SendRequest<'m>;
+
+    #[inline(always)]
+    unsafe fn write(
+        &mut self,
+        _: u64,
+        request: SendRequest<'_>,
+        keep: impl FnOnce(u16),
+    ) -> Result<(), PostError> {
+        self.require_own_process()?;
+        let mut next = self.next;
+        // SAFETY: passed on from the caller.
+        let written = unsafe { self.write_at(&mut next, request) }?;
+        self.next = next;
+        self.newest = written;
+        keep(written.counter);
+        Ok(())
+    }
+
+    #[inline(always)]
+    unsafe fn post(
+        &mut self,
+        _: u64,
+        request: SendRequest<'_>,
+        keep: impl FnOnce(u16),
+    ) -> Result<(), PostFailure> {
+        self.require_own_process()?;
+        let Self { ring, mut next, .. } = *self;
+        // SAFETY: passed on from the caller.
+        unsafe {
+            let written = self.write_at(&mut next, request)?;
+            self.next = next;
+            keep(written.counter);
+            self.ring_for(ring, next, written, true);
+        }
+        Ok(())
+    }
+
+    #[inline(always)]
+    unsafe fn write_each<'m, I>(
+        &mut self,
+        items: &[I],
+        mut make: impl FnMut(usize, &I) -> Result<(u64, Self::Request<'m>), PostError>,
+    ) -> Result<(), PostError> {
+        self.require_own_process()?;
+        let mut next = self.next;
+        for (index, item) in items.iter().enumerate() {
+            // SAFETY: passed on from the caller.
+            unsafe { self.write_at(&mut next, make(index, item)?.1) }?;
+        }
+        self.next = next;
+        Ok(())
+    }
+
+    #[inline(always)]
+    unsafe fn signal_newest(&mut self) {
+        // SAFETY: the entry is written, and the card does not have it yet.
+        unsafe { *self.ring.block(self.newest.counter).cast::<u8>().add(FLAGS_OFFSET) |= SIGNALED };
+    }
+
+    unsafe fn withdraw(&mut self) {
+        self.next = self.rung;
+    }
+
+    #[inline(always)]
+    unsafe fn ring(&mut self) -> Result<(), RingFailure> {
+        let Self { ring, next, newest, rung, .. } = *self;
+        // SAFETY: passed on from the caller.
+        unsafe { self.ring_for(ring, next, newest, newest.counter == rung.counter()) };
         Ok(())
     }
 }

@@ -5,13 +5,14 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicU32, AtomicU64};
 
 use super::{Card, barrier};
-use crate::backend::{self, Arrival, Matcher, Position, QueueKey, Serial};
+use crate::backend::{self, Arrival, Matcher, MessageKind, Position, QueueKey};
 use crate::sys::process::Process;
 use crate::sys::{self, Errno};
 
 // The opcodes of completions. Those from 1 to 4 are receives that succeeded.
 const REQUEST: u8 = 0;
 const WRITE_WITH_IMM: u8 = 1;
+const SEND: u8 = 2;
 const SEND_WITH_IMM: u8 = 3;
 const SEND_WITH_INVALIDATE: u8 = 4;
 const REQUEST_FAILED: u8 = 13;
@@ -56,15 +57,25 @@ impl Entries {
         self.first.wrapping_byte_add((number & (self.count - 1)) as usize * self.stride)
     }
 
-    /// Whether the entry for `number` holds that completion: `get_sw_cqe`.
+    /// How many completions from `number` on are written, up to `most` and to the ring's end.
     ///
     /// # Safety
     /// The CQ is alive, in this process.
     #[inline(always)]
-    unsafe fn is_written(self, number: u64) -> bool {
-        // SAFETY: the entry is in the ring. The card writes this byte last.
-        let byte = unsafe { (&raw const (*self.at(number)).opcode_and_lap).read_volatile() };
-        byte >> 4 != INVALID && (byte & 1 != 0) == (number & self.count != 0)
+    unsafe fn written_from(self, number: u64, most: u64) -> u64 {
+        let most = most.min(self.count - (number & (self.count - 1)));
+        let lap = (number >> self.count.trailing_zeros()) as u8;
+        let mut entry = self.at(number);
+        for found in 0..most {
+            // SAFETY: the entry is in the ring. The card writes this byte last.
+            let byte = unsafe { (&raw const (*entry).opcode_and_lap).read_volatile() };
+            // As `get_sw_cqe`.
+            if byte >= INVALID << 4 || (byte ^ lap) & 1 != 0 {
+                return found;
+            }
+            entry = entry.wrapping_byte_add(self.stride);
+        }
+        most
     }
 }
 
@@ -75,8 +86,8 @@ pub(crate) struct CqRing {
     fetched: AtomicU64,
     /// At least so many were written. It spares `written` going over the same ones again.
     seen: AtomicU64,
-    /// Tells the keys of its queues from those of every other.
-    serial: Serial,
+    /// The keys of the send and the receive queue of a queue pair with the number 0.
+    key_bases: [QueueKey; 2],
     card: Arc<Card>,
     handle: Arc<sys::Cq>,
 }
@@ -92,7 +103,7 @@ impl CqRing {
     }
 
     pub(super) fn key(&self, qp_num: u32, is_receive: bool) -> QueueKey {
-        key(self.serial.get(), qp_num, is_receive)
+        self.key_bases[usize::from(is_receive)].of_qp(qp_num)
     }
 
     /// How many completions the card has written so far. Any thread may ask.
@@ -104,8 +115,8 @@ impl CqRing {
         loop {
             number = number.max(self.fetched.load(Acquire));
             // SAFETY: we keep the CQ alive, and this is its process.
-            while unsafe { self.entries.is_written(number) } {
-                number += 1;
+            while let found @ 1.. = unsafe { self.entries.written_from(number, u64::MAX) } {
+                number += found;
             }
             barrier::from_device();
             // An entry that the poller has passed may be on its next lap, and look unwritten.
@@ -117,9 +128,11 @@ impl CqRing {
     }
 }
 
-#[inline(always)]
-fn key(serial: u32, qp_num: u32, is_receive: bool) -> QueueKey {
-    QueueKey::new(qp_num, serial | u32::from(is_receive) << 24)
+/// They differ from those of other CQs, and from every serial number of the verbs.
+fn new_key_bases() -> [QueueKey; 2] {
+    static CQS: AtomicU32 = AtomicU32::new(0);
+    let base = 1 << 31 | CQS.fetch_add(2, Relaxed);
+    [QueueKey::new(0, base), QueueKey::new(0, base | 1)]
 }
 
 pub(crate) struct Source {
@@ -127,9 +140,11 @@ pub(crate) struct Source {
     /// The number of the first completion that is not spent, and of the first that is not fetched.
     next: u64,
     end: u64,
+    /// The entry of `next`, unless that is `end`. No fetch goes round the ring's end.
+    next_entry: *const CqEntry,
     /// The doorbell record of the consumer index, and then that of the arming.
     records: *mut u32,
-    serial: u32,
+    key_bases: [QueueKey; 2],
     cq_number: u32,
     doorbell_page: *mut u8,
     /// A forked child has no ring, or its parent's.
@@ -155,13 +170,14 @@ impl Source {
         // With MLX5_CQE_SIZE=128, the completion is the second half of its entry.
         let first = layout.entries.wrapping_add(stride - size_of::<CqEntry>()).cast_const().cast();
         let entries = Entries { first, stride, count: layout.count.into() };
-        let serial = Serial::new().ok_or(Errno(libc::ENOMEM))?;
+        let key_bases = new_key_bases();
         Ok(Self {
             entries,
             next: 0,
             end: 0,
             records: layout.records,
-            serial: serial.get(),
+            next_entry: first,
+            key_bases,
             cq_number: layout.number,
             doorbell_page: layout.doorbell_page,
             process: Process::current(),
@@ -169,7 +185,7 @@ impl Source {
                 entries,
                 fetched: 0.into(),
                 seen: 0.into(),
-                serial,
+                key_bases,
                 card,
                 handle,
             }),
@@ -184,17 +200,17 @@ impl Source {
     #[inline]
     pub(in crate::backend) fn fetch(&mut self, most: usize) -> Result<usize, Errno> {
         self.process.check()?;
-        let Self { entries, end, .. } = *self;
+        let Self { entries, next, .. } = *self;
         // SAFETY: we keep the CQ alive, and this is its process.
-        let is_written = |ahead: &u64| unsafe { entries.is_written(end + ahead) };
-        let found = (0..most as u64).take_while(is_written).count();
+        let found = unsafe { entries.written_from(next, most as u64) };
         if found > 0 {
             // The rest of each entry must be read after its last byte.
             barrier::from_device();
-            self.end = end + found as u64;
+            self.next_entry = entries.at(next);
+            self.end = next + found;
             self.ring.fetched.store(self.end, Release);
         }
-        Ok(found)
+        Ok(found as usize)
     }
 
     #[inline]
@@ -207,7 +223,16 @@ impl Source {
         if self.is_empty() || self.process.is_ancestor() {
             return None;
         }
-        Some(RingCompletion { entry: self.entries.at(self.next), source: self })
+        // SAFETY: it was fetched, and the card leaves it alone until the consumer index passes it.
+        let entry = unsafe { &*self.next_entry };
+        Some(RingCompletion {
+            entry,
+            number: self.next,
+            opcode: entry.opcode_and_lap >> 4,
+            qp_num: entry.qp_num,
+            key_bases: self.key_bases,
+            source: self,
+        })
     }
 
     pub(in crate::backend) fn arm(&mut self, solicited_only: bool) -> Result<(), Errno> {
@@ -233,6 +258,11 @@ impl Source {
 /// The first fetched completion, in its place in the ring.
 pub(crate) struct RingCompletion<'s> {
     entry: *const CqEntry,
+    number: u64,
+    opcode: u8,
+    /// Big-endian, with other bits beside it.
+    qp_num: u32,
+    key_bases: [QueueKey; 2],
     source: &'s mut Source,
 }
 
@@ -244,13 +274,12 @@ impl RingCompletion<'_> {
     }
 
     #[inline(always)]
-    fn opcode(&self) -> u8 {
-        self.entry().opcode_and_lap >> 4
-    }
-
-    #[inline(always)]
     fn is_receive(&self) -> bool {
-        self.opcode() != REQUEST && self.opcode() != REQUEST_FAILED
+        if backend::Cqe::is_success(self) {
+            self.opcode != REQUEST
+        } else {
+            self.opcode != REQUEST_FAILED
+        }
     }
 
     #[inline(always)]
@@ -264,15 +293,17 @@ impl RingCompletion<'_> {
 unsafe impl backend::Cqe for RingCompletion<'_> {
     #[inline(always)]
     fn queue(&self) -> QueueKey {
-        key(self.source.serial, u32::from_be(self.entry().qp_num) & 0xff_ffff, self.is_receive())
+        let [sends, receives] = self.key_bases;
+        let base = if self.is_receive() { receives } else { sends };
+        base.of_qp(u32::from_be(self.qp_num) & 0xff_ffff)
     }
 
     #[inline(always)]
     fn belongs_to(&self, matcher: &Matcher) -> bool {
         // The other opcodes are for resizing, tag matching and signatures, which we do not use.
-        (self.is_success() || matches!(self.opcode(), REQUEST_FAILED | RECEIVE_FAILED))
+        (self.is_success() || matches!(self.opcode, REQUEST_FAILED | RECEIVE_FAILED))
             && self.queue() == matcher.key
-            && matcher.life.as_ref().is_some_and(|life| life.covers(self.source.next))
+            && matches!(&matcher.life, Some(life) if life.covers(self.number))
     }
 
     #[inline(always)]
@@ -280,19 +311,21 @@ unsafe impl backend::Cqe for RingCompletion<'_> {
         if !self.belongs_to(matcher) {
             return None;
         }
-        let counter = self.counter();
         match &matcher.srq {
-            None => Some(Position::Counter { counter, covers_earlier: !self.is_receive() }),
-            Some(entries) => entries.id_at(counter).map(Position::Id),
+            _ if !self.is_receive() => Some(Position::Counter(self.counter())),
+            // libmlx5 before rdma-core 55 and the kernel do not read the counter here either.
+            None => Some(Position::Oldest),
+            Some(entries) => entries.id_at(self.counter()).map(Position::Id),
         }
     }
 
     #[inline(always)]
     fn is_success(&self) -> bool {
-        self.opcode() <= SEND_WITH_INVALIDATE
+        self.opcode <= SEND_WITH_INVALIDATE
     }
 
-    /// As `mlx5_handle_error_cqe`.
+    /// As `mlx5_handle_error_cqe`. libmlx5 hides one more case, a page fault on an SRQ
+    /// (`is_odp_pfault_err`). That needs on-demand paging, which no region here has.
     #[inline]
     fn failure(&self) -> (u32, u32) {
         let status = match self.entry().syndrome {
@@ -318,24 +351,25 @@ unsafe impl backend::Cqe for RingCompletion<'_> {
     #[inline(always)]
     fn arrival(&self) -> Arrival {
         let entry = self.entry();
-        let source = u32::from_be(entry.flags_and_source_qp);
         Arrival {
             len: u32::from_be(entry.byte_count),
             extra: u32::from_be(entry.imm_or_key),
-            has_imm: matches!(self.opcode(), WRITE_WITH_IMM | SEND_WITH_IMM),
-            has_invalidated: self.opcode() == SEND_WITH_INVALIDATE,
-            is_write: self.opcode() == WRITE_WITH_IMM,
-            has_routing_header: source >> 28 & 3 != 0,
-            source_qp: source & 0xff_ffff,
+            message: match self.opcode {
+                WRITE_WITH_IMM => MessageKind::WriteWithImm,
+                SEND => MessageKind::Plain,
+                SEND_WITH_IMM => MessageKind::WithImm,
+                SEND_WITH_INVALIDATE => MessageKind::Invalidating,
+                _ => MessageKind::None,
+            },
+            source: u32::from_be(entry.flags_and_source_qp),
             source_lid: u16::from_be(entry.source_lid),
-            service_level: (source >> 24 & 0xf) as u8,
         }
     }
 
     #[inline(always)]
-    fn spend(self, matcher: &Matcher) {
-        if let Some(entries) = matcher.srq.as_ref().filter(|_| self.belongs_to(matcher)) {
-            // SAFETY: this is that entry's completion.
+    unsafe fn spend(self, matcher: &Matcher) {
+        if let (true, Some(entries)) = (self.is_receive(), &matcher.srq) {
+            // SAFETY: `position` has found this to be that entry's completion.
             unsafe { entries.free(self.counter()) };
         }
         self.skip();
@@ -345,9 +379,11 @@ unsafe impl backend::Cqe for RingCompletion<'_> {
     #[inline(always)]
     fn skip(self) {
         let source = self.source;
-        source.next += 1;
+        let next = self.number + 1;
+        source.next = next;
+        source.next_entry = self.entry.wrapping_byte_add(source.entries.stride);
         // SAFETY: we keep the CQ alive. The release keeps our reads of the entry before the store.
         let record = unsafe { AtomicU32::from_ptr(source.records) };
-        record.store((source.next as u32 & INDEX_MASK).to_be(), Release);
+        record.store((next as u32 & INDEX_MASK).to_be(), Release);
     }
 }

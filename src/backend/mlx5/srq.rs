@@ -11,7 +11,8 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 const FREE: u64 = 0;
 
 /// The id of the request in each entry. The poster fills them, and any CQ's poller frees them.
-pub(crate) struct SrqEntries(Box<[AtomicU64]>);
+#[derive(Clone)]
+pub(crate) struct SrqEntries(Arc<[AtomicU64]>);
 
 impl SrqEntries {
     #[inline(always)]
@@ -20,40 +21,44 @@ impl SrqEntries {
     }
 
     /// # Safety
-    /// The card has completed that entry.
+    /// The card has completed that entry, which `id_at` has found.
     #[inline(always)]
     pub(super) unsafe fn free(&self, index: u16) {
-        if let Some(id) = self.0.get(usize::from(index)) {
-            id.store(FREE, Release);
-        }
+        // SAFETY: it was found, so it is in bounds.
+        unsafe { self.0.get_unchecked(usize::from(index)) }.store(FREE, Release);
     }
 }
 
 /// The poster's end of the list.
 pub(super) struct SrqList {
-    entries: Arc<SrqEntries>,
-    /// One less than their number, which is a power of two.
-    mask: u16,
-    /// The free entry that the newest one links to.
-    spare: u16,
-    /// The entry that was taken before each, for giving them back.
-    previous: Box<[u16]>,
+    /// Their number is a power of two, one more than `mask`.
+    entries: SrqEntries,
+    mask: usize,
+    /// The free entry that the newest one links to, now and at the last doorbell.
+    spare: usize,
+    rung_spare: usize,
 }
 
 impl SrqList {
     /// For a new SRQ, whose free entries are `head..=tail`. `None` if they do not suit `depth`.
     pub fn new(head: u32, tail: u32, depth: u32) -> Option<Self> {
-        let mask = u16::try_from(tail).ok()?;
+        let mask = u16::try_from(tail).ok()?.into();
         (head == 0 && (tail + 1).is_power_of_two() && depth <= tail).then(|| Self {
-            entries: Arc::new(SrqEntries((0..=tail).map(|_| AtomicU64::new(FREE)).collect())),
+            entries: SrqEntries((0..=tail).map(|_| AtomicU64::new(FREE)).collect()),
             mask,
             spare: 0,
-            previous: vec![0; tail as usize + 1].into(),
+            rung_spare: 0,
         })
     }
 
-    pub fn entries(&self) -> &Arc<SrqEntries> {
+    pub fn entries(&self) -> &SrqEntries {
         &self.entries
+    }
+
+    #[inline(always)]
+    fn id(&self, index: usize) -> &AtomicU64 {
+        // SAFETY: the masked index is in bounds.
+        unsafe { self.entries.0.get_unchecked(index & self.mask) }
     }
 
     /// Gives the entry for the request `id`, and the one that it must link to.
@@ -61,35 +66,45 @@ impl SrqList {
     /// The search goes round the ring, so it nearly always ends at once, and the card gets entries
     /// that follow each other, which it can fetch together.
     #[inline(always)]
-    pub fn take(&mut self, id: u64) -> Option<(u16, u16)> {
+    pub fn take(&mut self, id: u64) -> Option<(usize, u16)> {
         let index = self.spare;
-        let mut next = index.wrapping_add(1) & self.mask;
-        if self.entries.id_at(next).is_some() {
+        let place = self.id(index);
+        let mut next = (index + 1) & self.mask;
+        if self.id(next).load(Acquire) != FREE {
             next = self.free_entry_after(next)?;
         }
-        self.entries.0.get(usize::from(index))?.store(id, Release);
-        *self.previous.get_mut(usize::from(next))? = index;
+        place.store(id, Release);
         self.spare = next;
-        Some((index, next))
+        Some((index, next as u16))
     }
 
     #[cold]
-    fn free_entry_after(&self, taken: u16) -> Option<u16> {
-        let mut others = (1..self.mask).map(|step| taken.wrapping_add(step) & self.mask);
-        others.find(|&index| self.entries.id_at(index).is_none())
+    fn free_entry_after(&self, taken: usize) -> Option<usize> {
+        let mut others = (1..self.mask).map(|step| (taken + step) & self.mask);
+        others.find(|&index| self.id(index).load(Acquire) == FREE)
     }
 
-    /// Undoes the last `count` calls of `take`. The card must not have those entries.
-    pub fn give_back(&mut self, count: u16) {
-        for _ in 0..count {
-            self.spare = self.previous[usize::from(self.spare)];
-            self.entries.0[usize::from(self.spare)].store(FREE, Relaxed);
+    /// Notes that the card has all entries that were taken.
+    #[inline(always)]
+    pub fn commit(&mut self) {
+        self.rung_spare = self.spare;
+    }
+
+    /// Frees the entries that were taken since `commit`. `link_of` gives what `take` gave for one.
+    pub fn give_back(&mut self, link_of: impl Fn(usize) -> u16) {
+        let mut index = self.rung_spare;
+        while index != self.spare {
+            self.id(index).store(FREE, Relaxed);
+            index = usize::from(link_of(index)) & self.mask;
         }
+        self.spare = self.rung_spare;
     }
 }
 
 #[cfg(test)]
 mod tests {
+    use std::collections::HashMap;
+
     use proptest::prelude::*;
 
     use super::*;
@@ -110,6 +125,8 @@ mod tests {
                 match step {
                     0 if room > 0 => {
                         let (index, next) = list.take(id).unwrap();
+                        let index = index as u16;
+                        list.commit();
                         assert_eq!(index, expected);
                         in_use.push((index, id));
                         assert!(in_use.iter().all(|(taken, _)| *taken != next));
@@ -122,9 +139,9 @@ mod tests {
                         unsafe { list.entries.free(index) };
                     }
                     _ => {
-                        let count = choice.min(room) as u16;
-                        (0..count).for_each(|_| _ = list.take(id).unwrap());
-                        list.give_back(count);
+                        let taken = (0..choice.min(room)).map(|_| list.take(id).unwrap());
+                        let links: HashMap<usize, u16> = taken.collect();
+                        list.give_back(|index| links[&index]);
                     }
                 }
             }

@@ -89,27 +89,21 @@ impl<W: WorkRequest> Chain<W> {
         }
     }
 
-    /// Adds a request with `count` elements, which `fill` writes. It gets at least one element.
+    /// Gives `write` the places for so many more requests. They count only if it succeeds.
     #[inline(always)]
-    pub fn push(
+    pub fn extend(
         &mut self,
-        count: usize,
-        fill: impl FnOnce(&mut W, &mut [ibv_sge]),
+        requests: usize,
+        write: impl FnOnce(&mut Places<W>) -> Result<(), PostError>,
     ) -> Result<(), PostError> {
-        if count > 1 && count > self.max_sge {
-            return Err(PostError::TooManySges { limit: self.max_sge as u32 });
+        let len = self.len;
+        if len + requests > self.requests.len() {
+            self.grow_to_hold(len + requests);
         }
-        if self.len == self.requests.len() {
-            self.grow();
-        }
-        let (request, elements) = self.place(self.len);
-        self.len += 1;
-        // SAFETY: both are in bounds of our vectors, which we borrow.
-        unsafe {
-            fill(&mut *request, slice::from_raw_parts_mut(elements, count.max(1)));
-            (*request).set_elements(elements, count);
-            (*request).set_next(request.add(1));
-        }
+        let (request, elements) = self.place(len);
+        let mut places = Places { request, elements, left: requests, max_sge: self.max_sge };
+        write(&mut places)?;
+        self.len = len + requests - places.left;
         Ok(())
     }
 
@@ -157,9 +151,10 @@ impl<W: WorkRequest> Chain<W> {
     }
 
     #[cold]
-    fn grow(&mut self) {
-        self.elements.resize(2 * self.len * self.max_sge, ibv_sge::default());
-        self.requests.resize(2 * self.len, W::default());
+    fn grow_to_hold(&mut self, requests: usize) {
+        let room = requests.next_power_of_two().max(16);
+        self.elements.resize(room * self.max_sge, ibv_sge::default());
+        self.requests.resize(room, W::default());
         // The vectors have moved, and the requests so far point to where they were.
         for index in 0..self.len {
             let (request, elements) = self.place(index);
@@ -169,5 +164,38 @@ impl<W: WorkRequest> Chain<W> {
                 (*request).set_next(request.add(1));
             }
         }
+    }
+}
+
+/// The next `left` places of a chain, which is borrowed meanwhile.
+pub(super) struct Places<W> {
+    request: *mut W,
+    elements: *mut ibv_sge,
+    left: usize,
+    max_sge: usize,
+}
+
+impl<W: WorkRequest> Places<W> {
+    /// Adds a request with `count` elements, which `fill` writes. It gets at least one element.
+    #[inline(always)]
+    pub fn push(
+        &mut self,
+        count: usize,
+        fill: impl FnOnce(&mut W, &mut [ibv_sge]),
+    ) -> Result<(), PostError> {
+        let Self { request, elements, left, max_sge } = *self;
+        if count > 1 && count > max_sge {
+            return Err(PostError::TooManySges { limit: max_sge as u32 });
+        }
+        self.left = left.checked_sub(1).ok_or(PostError::QueueFull)?;
+        // SAFETY: a place was left, so both are in bounds of the chain's vectors.
+        unsafe {
+            self.request = request.add(1);
+            self.elements = elements.add(max_sge);
+            fill(&mut *request, slice::from_raw_parts_mut(elements, count.max(1)));
+            (*request).set_elements(elements, count);
+            (*request).set_next(self.request);
+        }
+        Ok(())
     }
 }

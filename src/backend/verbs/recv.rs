@@ -34,28 +34,29 @@ impl RecvWriter {
     }
 
     #[inline(always)]
-    fn push(&mut self, id: u64, header: Option<Piece>, pieces: &[Piece]) -> Result<u16, PostError> {
+    fn push(&mut self, id: u64, header: Option<Piece>, pieces: &[Piece]) -> Result<(), PostError> {
         let longest = self.longest_piece;
         let first = usize::from(header.is_some());
-        self.chain.push(
-            first + pieces.len(),
+        self.chain.extend(
+            1,
             #[inline(always)]
-            |wr, elements| {
-                wr.wr_id = id;
-                if let Some(header) = header {
-                    elements[0] = header.into();
-                }
-                for (element, piece) in elements[first..].iter_mut().zip(pieces) {
-                    *element = ibv_sge { length: piece.len.min(longest), ..(*piece).into() };
-                }
+            |places| {
+                places.push(
+                    first + pieces.len(),
+                    #[inline(always)]
+                    |wr, elements| {
+                        wr.wr_id = id;
+                        if let Some(header) = header {
+                            elements[0] = header.into();
+                        }
+                        for (element, piece) in elements[first..].iter_mut().zip(pieces) {
+                            *element =
+                                ibv_sge { length: piece.len.min(longest), ..(*piece).into() };
+                        }
+                    },
+                )
             },
-        )?;
-        Ok(0)
-    }
-
-    #[cold]
-    fn push_empty(&mut self, id: u64, header: Option<Piece>) -> Result<u16, PostError> {
-        self.push(id, header.or(self.stand_in), &[])
+        )
     }
 }
 
@@ -64,20 +65,27 @@ unsafe impl Writer for RecvWriter {
     type Request<'m> = RecvRequest<'m>;
 
     #[inline(always)]
-    unsafe fn write(&mut self, id: u64, request: RecvRequest<'_>) -> Result<u16, PostError> {
+    unsafe fn write(
+        &mut self,
+        id: u64,
+        request: RecvRequest<'_>,
+        keep: impl FnOnce(u16),
+    ) -> Result<(), PostError> {
         match (request.header, request.data) {
             (header, Data::One(Piece { len: 0, .. }) | Data::List([])) => {
-                self.push_empty(id, header)
+                self.push(id, header.or(self.stand_in), &[])
             }
             // Apart, so that each has a count that the compiler knows.
             (None, Data::One(piece)) => self.push(id, None, &[piece]),
             (Some(header), Data::One(piece)) => self.push(id, Some(header), &[piece]),
             (header, Data::List(pieces)) => self.push(id, header, pieces),
             (_, Data::Inline(_) | Data::Window(_)) => Err(PostError::NotData),
-        }
+        }?;
+        keep(0);
+        Ok(())
     }
 
-    fn withdraw(&mut self) {
+    unsafe fn withdraw(&mut self) {
         self.chain.clear();
     }
 

@@ -1,7 +1,7 @@
 //! A send queue behind `ibv_post_send`.
 
 use super::ProviderHabits;
-use super::chain::Chain;
+use super::chain::{Chain, Places};
 use crate::backend::{
     Binding, Data, Operation, Remote, RingFailure, SendFlags, SendRequest, Writer,
 };
@@ -28,28 +28,40 @@ unsafe impl Writer for SendWriter {
     type Request<'m> = SendRequest<'m>;
 
     #[inline(always)]
-    unsafe fn write(&mut self, id: u64, request: SendRequest<'_>) -> Result<u16, PostError> {
-        let SendRequest { operation, flags, destination, data } = request;
-        if matches!(operation, Operation::Bind) != matches!(data, Data::Window(_)) {
-            return Err(PostError::NotData);
-        }
-        let flags = (flags & self.allowed_flags).bits();
-        self.chain.push(
-            data.pieces(),
+    unsafe fn write(
+        &mut self,
+        id: u64,
+        request: SendRequest<'_>,
+        keep: impl FnOnce(u16),
+    ) -> Result<(), PostError> {
+        let allowed = self.allowed_flags;
+        self.chain.extend(
+            1,
             #[inline(always)]
-            |wr, elements| {
-                wr.wr_id = id;
-                wr.send_flags = flags;
-                write_operation(wr, operation);
-                if let Some(to) = destination {
-                    wr.wr.ud.ah = to.path.as_raw();
-                    wr.wr.ud.remote_qpn = to.qp_num;
-                    wr.wr.ud.remote_qkey = to.qkey;
-                }
-                write_data(wr, elements, data);
-            },
+            |places| push(places, id, request, allowed),
         )?;
-        Ok(0)
+        keep(0);
+        Ok(())
+    }
+
+    #[inline(always)]
+    unsafe fn write_each<'m, I>(
+        &mut self,
+        items: &[I],
+        mut make: impl FnMut(usize, &I) -> Result<(u64, Self::Request<'m>), PostError>,
+    ) -> Result<(), PostError> {
+        let allowed = self.allowed_flags;
+        self.chain.extend(
+            items.len(),
+            #[inline(always)]
+            |places| {
+                for (index, item) in items.iter().enumerate() {
+                    let (id, request) = make(index, item)?;
+                    push(places, id, request, allowed)?;
+                }
+                Ok(())
+            },
+        )
     }
 
     #[inline(always)]
@@ -58,7 +70,7 @@ unsafe impl Writer for SendWriter {
         unsafe { self.chain.newest() }.send_flags |= sys::IBV_SEND_SIGNALED;
     }
 
-    fn withdraw(&mut self) {
+    unsafe fn withdraw(&mut self) {
         self.chain.clear();
     }
 
@@ -67,6 +79,34 @@ unsafe impl Writer for SendWriter {
         // SAFETY: passed on from the caller.
         unsafe { self.chain.post() }
     }
+}
+
+#[inline(always)]
+fn push(
+    places: &mut Places<ibv_send_wr>,
+    id: u64,
+    request: SendRequest<'_>,
+    allowed_flags: SendFlags,
+) -> Result<(), PostError> {
+    let SendRequest { operation, flags, destination, data } = request;
+    if matches!(operation, Operation::Bind) != matches!(data, Data::Window(_)) {
+        return Err(PostError::NotData);
+    }
+    places.push(
+        data.pieces(),
+        #[inline(always)]
+        |wr, elements| {
+            wr.wr_id = id;
+            wr.send_flags = (flags & (allowed_flags | !SendFlags::SOLICITED)).bits();
+            write_operation(wr, operation);
+            if let Some(to) = destination {
+                wr.wr.ud.ah = to.path.as_raw();
+                wr.wr.ud.remote_qpn = to.qp_num;
+                wr.wr.ud.remote_qkey = to.qkey;
+            }
+            write_data(wr, elements, data);
+        },
+    )
 }
 
 #[inline(always)]

@@ -4,7 +4,7 @@ use std::ffi::c_int;
 
 use super::ProviderHabits;
 use crate::backend::id::serial_of;
-use crate::backend::{self, Arrival, Matcher, Position, QueueKey};
+use crate::backend::{self, Arrival, Matcher, MessageKind, Position, QueueKey};
 use crate::sys::process::Process;
 use crate::sys::{self, Errno, ibv_wc};
 
@@ -113,7 +113,7 @@ unsafe impl backend::Cqe for WorkCompletion<'_> {
     }
 
     #[inline(always)]
-    fn spend(self, _: &Matcher) {
+    unsafe fn spend(self, _: &Matcher) {
         self.skip();
     }
 
@@ -130,15 +130,22 @@ fn arrival(wc: &ibv_wc, invalidation_flag: u32) -> Arrival {
     let has_imm = has(sys::IBV_WC_WITH_IMM) && !has(sys::IBV_WC_WITH_INV);
     // SAFETY: both members of the union are a `u32`.
     let extra = unsafe { wc.__bindgen_anon_1.imm_data };
+    let message = if wc.opcode == sys::IBV_WC_RECV_RDMA_WITH_IMM {
+        MessageKind::WriteWithImm
+    } else if has_imm {
+        MessageKind::WithImm
+    } else if has(sys::IBV_WC_WITH_INV | invalidation_flag) {
+        MessageKind::Invalidating
+    } else {
+        MessageKind::Plain
+    };
+    let service_level = u32::from(wc.sl & 0xf) << Arrival::SERVICE_LEVEL_SHIFT;
+    let routing = if has(sys::IBV_WC_GRH) { Arrival::HAS_ROUTING_HEADER } else { 0 };
     Arrival {
         len: wc.byte_len,
-        extra: if has_imm { u32::from_be(extra) } else { extra },
-        has_imm,
-        has_invalidated: !has_imm && has(sys::IBV_WC_WITH_INV | invalidation_flag),
-        is_write: wc.opcode == sys::IBV_WC_RECV_RDMA_WITH_IMM,
-        has_routing_header: has(sys::IBV_WC_GRH),
-        source_qp: wc.src_qp,
+        extra: if message == MessageKind::Invalidating { extra } else { u32::from_be(extra) },
+        message,
+        source: wc.src_qp & 0xff_ffff | service_level | routing,
         source_lid: wc.slid,
-        service_level: wc.sl,
     }
 }

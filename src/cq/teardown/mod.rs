@@ -194,5 +194,7 @@ fn make_witness(cq: &Shared) -> Result<ProviderQp, Errno> {
         max_inline_data: 0,
     };
     let create = || ProviderQp::create(&around, sys::IBV_QPT_UD, cap).map(|(qp, _)| qp);
-    cq.qp_numbers.create_unheld(create, |qp| cq.qp_numbers.is_held(qp.number()))
+    cq.qp_numbers
+        .create_unheld(create, |qp| cq.qp_numbers.is_held(qp.number()))
+        .map_err(|(errno, _)| errno)
 }

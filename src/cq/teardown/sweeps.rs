@@ -68,7 +68,8 @@ impl Sweeps {
 
     /// Once no teardown waits for a proof. Orphans that never came must not hold up later ones.
     pub fn forgive_orphans(&mut self) {
-        self.orphans_owed = 0;
+        // The rest were those of queue pairs that have yet to report.
+        self.orphans_met = self.orphans_met.saturating_sub(std::mem::take(&mut self.orphans_owed));
         if self.unreported == 0 {
             self.orphans_met = 0;
         }
@@ -83,7 +84,8 @@ impl Sweeps {
         self.proved += match hiding {
             Hiding::Never => progress.unwrap_or(1),
             Hiding::WithoutQueuePairs if poll.has_witness => progress.unwrap_or(0),
-            Hiding::WithoutQueuePairs | Hiding::Anywhere => 0,
+            Hiding::BehindOtherParts if poll.completions == Some(0) => capacity,
+            Hiding::WithoutQueuePairs | Hiding::BehindOtherParts | Hiding::Anywhere => 0,
         };
         self.orphans_met += poll.orphans;
         if self.unreported == 0 && self.orphans_owed > 0 && self.orphans_met >= self.orphans_owed {

@@ -61,6 +61,9 @@ struct Card {
     can_make_witness: bool,
     /// With `Hiding::Anywhere`: whether the orphans' part of the CQ has a queue pair.
     is_part_in_use: bool,
+    /// Whether each queue pair's other CQ is polled, and those that wait for it.
+    is_other_cq_polled: [bool; QPS],
+    let_go: Vec<usize>,
     /// The queue pairs that were destroyed since the poller last looked.
     gone: Vec<usize>,
 }
@@ -117,6 +120,12 @@ impl Card {
         self.gone.push(qp);
     }
 
+    fn destroy_those_let_go(&mut self) {
+        for qp in std::mem::take(&mut self.let_go) {
+            if self.is_other_cq_polled[qp] { self.destroy(qp) } else { self.let_go.push(qp) }
+        }
+    }
+
     fn is_orphan(&self, qp: usize) -> bool {
         qp != TRAFFIC && self.qps[qp].life == Life::Destroyed
     }
@@ -127,6 +136,9 @@ impl Card {
             || self.qps.iter().any(|qp| qp.life != Life::Destroyed);
         match self.habits.hiding {
             Hiding::Never => true,
+            Hiding::BehindOtherParts => {
+                !self.is_orphan(qp) || self.is_part_in_use || !self.cq.contains(&TRAFFIC)
+            }
             Hiding::WithoutQueuePairs => has_qp,
             Hiding::Anywhere => !self.is_orphan(qp) || has_qp && self.is_part_in_use,
         }
@@ -155,7 +167,7 @@ impl Card {
 
     fn act(&mut self, step: Step, qp: usize) {
         match step {
-            Step::LetGo => self.destroy(qp),
+            Step::LetGo => self.let_go.push(qp),
             Step::Leak => self.qps[qp].life = Life::Leaked,
             Step::Reveal => self.has_witness |= self.can_make_witness,
             Step::Discard | Step::Finish => {
@@ -188,6 +200,8 @@ impl Poller {
             has_witness: false,
             can_make_witness: true,
             is_part_in_use: true,
+            is_other_cq_polled: [true; QPS],
+            let_go: Vec::new(),
             gone: Vec::new(),
         };
         let mut schedule = Schedule::new(habits);
@@ -225,10 +239,12 @@ impl Poller {
         self.schedule.note(polled);
         self.card.borrow_mut().run(self.now);
         while self.schedule.advance_swept(self.now, act).is_some() {}
+        self.card.borrow_mut().destroy_those_let_go();
         self.card.borrow_mut().has_witness &= self.schedule.needs_proof();
     }
 
     fn drop_all_and_settle(&mut self) {
+        self.card.borrow_mut().is_other_cq_polled = [true; QPS];
         (0..QPS).for_each(|qp| self.drop_qp(qp));
         for _ in 0..40 * CAPACITY {
             self.now += Duration::from_millis(3);
@@ -245,6 +261,7 @@ enum Event {
     Traffic(bool),
     CanMakeWitness(bool),
     PartInUse(bool),
+    OtherCqPolled(usize, bool),
 }
 
 fn events() -> impl Strategy<Value = Vec<Event>> {
@@ -255,6 +272,7 @@ fn events() -> impl Strategy<Value = Vec<Event>> {
         1 => any::<bool>().prop_map(Event::Traffic),
         1 => any::<bool>().prop_map(Event::CanMakeWitness),
         1 => any::<bool>().prop_map(Event::PartInUse),
+        2 => (0..QPS, any::<bool>()).prop_map(|(qp, is)| Event::OtherCqPolled(qp, is)),
     ];
     prop::collection::vec(event, 0..120)
 }
@@ -266,6 +284,7 @@ fn all_habits() -> Vec<(TeardownHabits, Flushes)> {
         (ReadsFreedMemory, Hiding::Never),
         (FailsThePoll, Hiding::Never),
         (FailsThePoll, Hiding::WithoutQueuePairs),
+        (FailsThePoll, Hiding::BehindOtherParts),
         (FailsThePoll, Hiding::Anywhere),
     ];
     let flushes = [
@@ -295,10 +314,30 @@ fn play(
             Event::Pass(time) => poller.now += time,
             Event::Traffic(is_on) => poller.card.borrow_mut().has_traffic = is_on,
             Event::CanMakeWitness(can) => poller.card.borrow_mut().can_make_witness = can,
+            Event::OtherCqPolled(qp, is) => poller.card.borrow_mut().is_other_cq_polled[qp] = is,
             Event::PartInUse(is) => poller.card.borrow_mut().is_part_in_use = is,
         }
     }
     poller
+}
+
+#[test]
+fn the_orphans_of_one_queue_pair_prove_nothing_about_another() {
+    let orphans = OrphanedCompletion::FailsThePoll;
+    let habits = TeardownHabits { orphans, hiding: Hiding::WithoutQueuePairs, patience: PATIENCE };
+    let settle = [Event::Poll, Event::Pass(PATIENCE * 20)].repeat(6);
+    let drops = [
+        Event::OtherCqPolled(0, false),
+        Event::Drop(0),
+        Event::Drop(1),
+        Event::Drop(2),
+        Event::Drop(3),
+    ];
+    let mut poller =
+        play(habits, Flushes::AtDestroy, [DEPTH, DEPTH, 0, 0], &[&drops[..], &settle].concat());
+    assert!(poller.card.borrow().qps[1].is_number_free);
+    poller.drop_all_and_settle();
+    assert!(poller.card.borrow().qps[0].is_number_free);
 }
 
 proptest! {
@@ -319,7 +358,8 @@ proptest! {
             let can_destroy =
                 is_flushed_in_error || habits.orphans != OrphanedCompletion::ReadsFreedMemory;
             // There only their count proves that all orphans are gone, and one that never came spoils it.
-            let can_prove = habits.hiding != Hiding::Anywhere
+            let is_busy = poller.card.borrow().has_traffic;
+            let can_prove = !(habits.hiding == Hiding::Anywhere || habits.hiding == Hiding::BehindOtherParts && is_busy)
                 || matches!(flushes, Flushes::AtOnce | Flushes::AtDestroy);
             for (qp, requests) in poller.card.borrow().qps.iter().zip(requests) {
                 let is_destroyed = can_destroy || requests == 0;

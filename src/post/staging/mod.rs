@@ -8,12 +8,15 @@
 mod pages;
 
 use std::mem::ManuallyDrop;
+use std::ptr;
 use std::sync::Arc;
 
 use super::checks::Limits;
 use super::local::{Gather, Gathered, Postable, Use};
 use super::request::Task;
-use crate::backend::{Destination, Piece, RecvRequest, RecvWriter, RingFailure};
+use crate::backend::{
+    Destination, Operation, Piece, PostFailure, RecvRequest, RecvWriter, RingFailure,
+};
 use crate::backend::{SendFlags, SendRequest, SendWriter, Writer};
 use crate::device::AddressHandle;
 use crate::error::{PostError, Refused};
@@ -79,7 +82,8 @@ impl<W: Writer> WorkQueue<W> {
 
     /// # Safety
     /// - `writer` is for a C queue of this one's owner, with at least the depth of `producer`. That
-    ///   queue is alive, and is not modified or queried, whenever a [`Staging`] exists.
+    ///   queue is alive, and is not modified or queried, during each post and whenever a
+    ///   [`Staging`] exists.
     /// - `producer` is unused, and its consumers have the matchers for that queue.
     /// - `headers` has one for each slot, and lasts until the device is done with the queue.
     pub unsafe fn open(&mut self, producer: Producer, writer: W, headers: Option<RoutingHeaders>) {
@@ -109,6 +113,10 @@ impl<W: Writer> WorkQueue<W> {
         self.ends.as_ref().map(|ends| &ends.producer)
     }
 
+    pub fn is_open(&self) -> bool {
+        self.ends.is_some()
+    }
+
     pub fn owner(&self) -> QueueOwner {
         self.owner
     }
@@ -130,7 +138,7 @@ impl<W: Writer> WorkQueue<W> {
 
     #[inline(always)]
     fn prepare(&mut self) {
-        if self.staged > 0 || self.closes_on_failure.is_some() {
+        if (self.staged > 0) | self.closes_on_failure.is_some() {
             self.close_if_unfit();
         }
     }
@@ -151,7 +159,8 @@ impl<W: Writer> WorkQueue<W> {
     fn close(&mut self, reason: PostError) {
         if let Some(Ends { producer, writer }) = &mut self.ends {
             producer.close();
-            writer.withdraw();
+            // SAFETY: this is part of a post, for which `open` was promised the queue.
+            unsafe { writer.withdraw() };
             self.refusal.get_or_insert(reason);
         }
     }
@@ -163,12 +172,12 @@ impl<W: Writer> WorkQueue<W> {
         reason.unwrap_or(PostError::QueueFull)
     }
 
-    /// Checks and writes a request, and moves what it names into a slot.
+    /// Checks and writes a request, and moves what it names into a slot. If `IS_ALONE`, it is rung too.
     ///
     /// # Safety
-    /// Its inline bytes last until it is rung or withdrawn.
+    /// Its inline bytes last until it is rung or withdrawn. If `IS_ALONE`, no other is staged.
     #[inline(always)]
-    unsafe fn stage<M: Postable>(
+    unsafe fn stage<M: Postable, const IS_ALONE: bool>(
         &mut self,
         tag: u64,
         form: impl Form<W>,
@@ -187,34 +196,57 @@ impl<W: Writer> WorkQueue<W> {
         ) else {
             return refuse(self.why_no_vacancy(), owned);
         };
-        let written = owned.0.gather(Gather::new(list, *owner, form.usage())).and_then(
-            #[inline(always)]
-            |local| {
-                let place = Place { owner, limits, headers, slot: vacancy.index() };
-                let (request, signaled) = form.request(local, owned.1.as_ref(), place)?;
-                // SAFETY: the queue is as `open` asks, and the vacancy shows that it has room. The
-                // request names only `owned`, which goes into the slot, and the slot's header.
-                let counter = unsafe { writer.write(vacancy.id(), request) }?;
-                Ok((local.len as u32, counter, signaled))
-            },
-        );
-        let (len, counter, signaled) = match written {
-            Ok(written) => written,
-            Err(reason) => return refuse(reason, owned),
-        };
-        let (memory, destination) = ManuallyDrop::into_inner(owned);
-        let entry = Entry {
-            tag,
-            kind: form.kind(),
-            len: if form.usage() == Use::Receive { 0 } else { len },
-            memory: memory.hold(),
-            _address_handle: destination.map(AddressHandle::into_handle),
-        };
-        vacancy.fill(entry, counter, signaled);
-        Ok(())
+        let rung = owned
+            .0
+            .gather(Gather::new(list, *owner, form.usage()))
+            .map_err(PostFailure::from)
+            .and_then(
+                #[inline(always)]
+                |local| {
+                    let place = Place { owner, limits, headers, slot: vacancy.index() };
+                    let (request, signaled) = form.request(local, owned.1.as_ref(), place)?;
+                    let id = vacancy.id();
+                    let keep = inlined(
+                        #[inline(always)]
+                        |counter| {
+                            // SAFETY: a writer calls this only if it succeeds, and `owned` is then not
+                            // used again. What the request names does not move with it.
+                            let (memory, destination) = unsafe { ptr::read(&*owned) };
+                            let entry = Entry {
+                                tag,
+                                kind: form.kind(),
+                                len: if form.usage() == Use::Receive {
+                                    0
+                                } else {
+                                    local.len as u32
+                                },
+                                memory: memory.hold(),
+                                _address_handle: destination.map(AddressHandle::into_handle),
+                            };
+                            vacancy.fill(entry, counter, signaled);
+                        },
+                    );
+                    // SAFETY: the queue is as `open` asks, and the vacancy shows that it has room. The
+                    // request names only `owned`, which goes into the slot, and the slot's header.
+                    unsafe {
+                        if IS_ALONE {
+                            writer.post(id, request, keep)
+                        } else {
+                            Ok(writer.write(id, request, keep)?)
+                        }
+                    }
+                },
+            );
+        match rung {
+            Ok(()) => Ok(()),
+            Err(PostFailure::Unrung(failure)) => {
+                // SAFETY: the failure is about this request alone.
+                unsafe { self.recover(1, failure) }.map_err(only_untaken::<M>)
+            }
+            Err(PostFailure::Unwritten(reason)) => refuse(reason, owned),
+        }
     }
 
-    /// Posts one request. No other may be staged.
     #[inline(always)]
     fn post<M: Postable>(
         &mut self,
@@ -224,22 +256,8 @@ impl<W: Writer> WorkQueue<W> {
         destination: Option<AddressHandle>,
     ) -> Posted<M> {
         self.prepare();
-        // SAFETY: it is rung here, or given up, and it is the only one that is staged.
-        unsafe {
-            self.stage(tag, form, memory, destination)?;
-            self.ring(1).map_err(only_untaken::<M>)
-        }
-    }
-
-    /// # Safety
-    /// This process has staged exactly `count` requests, at least one, of one work request each.
-    #[inline(always)]
-    unsafe fn ring(&mut self, count: usize) -> Result<(), Untaken> {
-        // SAFETY: a queue with a staged request is open. The rest is passed on from the caller.
-        unsafe {
-            let rung = self.ends.as_mut().unwrap_unchecked().writer.ring();
-            rung.or_else(|failure| self.recover(count, failure))
-        }
+        // SAFETY: it is rung at once, and `prepare` has left no other.
+        unsafe { self.stage::<M, true>(tag, form, memory, destination) }
     }
 
     /// # Safety
@@ -265,10 +283,12 @@ impl<W: Writer> WorkQueue<W> {
     /// Gives up the staged requests of a batch.
     #[cold]
     fn withdraw_batch(&mut self) -> Vec<(u64, Memory)> {
-        self.ends.iter_mut().for_each(|ends| ends.writer.withdraw());
         let count = std::mem::take(&mut self.staged);
-        // SAFETY: the writer has just given them up.
-        unsafe { self.take_back(count) }
+        // SAFETY: the batch exists, so the queue is alive. The writer gives them up first.
+        unsafe {
+            self.ends.iter_mut().for_each(|ends| ends.writer.withdraw());
+            self.take_back(count)
+        }
     }
 
     /// # Safety
@@ -289,6 +309,12 @@ impl<W: Writer> WorkQueue<W> {
         }
         untaken
     }
+}
+
+/// Gives a closure a place where it can have an attribute.
+#[inline(always)]
+fn inlined<F: FnOnce(u16)>(closure: F) -> F {
+    closure
 }
 
 #[cold]
@@ -336,7 +362,7 @@ impl<'q, W: Writer> Staging<'q, W> {
         destination: Option<AddressHandle>,
     ) -> Posted<M> {
         // SAFETY: its bytes outlive the batch, and only the batch rings.
-        unsafe { self.0.stage(tag, form, memory, destination) }?;
+        unsafe { self.0.stage::<M, false>(tag, form, memory, destination) }?;
         self.0.staged += 1;
         Ok(())
     }
@@ -354,7 +380,7 @@ impl<'q, W: Writer> Staging<'q, W> {
         // SAFETY: so many are staged, and this is still the process that staged them.
         unsafe {
             ends.writer.signal_newest();
-            queue.ring(count)
+            ends.writer.ring().or_else(|failure| queue.recover(count, failure))
         }
     }
 
@@ -463,11 +489,14 @@ impl<T: Transport> Form<SendWriter> for Task<T> {
 
     #[inline(always)]
     fn usage(&self) -> Use {
-        match self.kind {
-            RequestKind::Send | RequestKind::Write => Use::Read,
-            RequestKind::Bind => Use::Bind,
-            RequestKind::Invalidate => Use::Invalidate,
-            _ => Use::Fill,
+        use Operation::*;
+        match self.operation {
+            Send | SendWithImm(_) | SendWithInvalidate(_) | Write(_) | WriteWithImm(..) => {
+                Use::Read
+            }
+            Read(_) | CompareSwap { .. } | FetchAdd { .. } => Use::Fill,
+            Bind => Use::Bind,
+            Invalidate(_) => Use::Invalidate,
         }
     }
 

@@ -6,7 +6,7 @@
 
 use super::{Ends, WorkQueue, destination_in, only_untaken};
 use crate::backend::id::part_id;
-use crate::backend::{Data, Destination, Order, RingFailure, SendFlags, SendRequest};
+use crate::backend::{Data, Destination, Operation, Order, RingFailure, SendFlags, SendRequest};
 use crate::backend::{SendWriter, Writer};
 use crate::device::AddressHandle;
 use crate::error::{PostError, Refused};
@@ -55,7 +55,8 @@ impl WorkQueue<SendWriter> {
             match unsafe { page_writer.write(writer, vacancy.id(), pages, order) } {
                 Ok(written) => written,
                 Err(reason) => {
-                    writer.withdraw();
+                    // SAFETY: the queue is as `open` asks.
+                    unsafe { writer.withdraw() };
                     return Err(Refused::new(reason, region));
                 }
             };
@@ -113,24 +114,28 @@ impl<'m> PageWriter<'m> {
         let is_in_order = order == PartOrder::InOrder;
         let flags = if is_in_order { SendFlags::empty() } else { SendFlags::SIGNALED };
         let mut longest = 0;
-        for (index, page) in earlier.iter().enumerate() {
-            let request = self.request(page, index, self.rules.imm_of_earlier_pages(), flags)?;
-            longest = longest.max(page.len());
-            // SAFETY: passed on from the caller.
-            unsafe { writer.write(part_id(id, index), request) }?;
-        }
-        let index = earlier.len();
-        let request =
-            self.request(last, index, self.rules.imm_of_last_page(), SendFlags::SIGNALED)?;
+        let mut counter = 0;
         // SAFETY: passed on from the caller. A page has one piece, and a held one is not alone.
         unsafe {
-            let counter =
-                writer.write(if is_in_order { id } else { part_id(id, index) }, request)?;
+            writer.write_each(
+                earlier,
+                #[inline(always)]
+                |index, page| {
+                    longest = longest.max(page.len());
+                    let imm = self.rules.imm_of_earlier_pages();
+                    Ok((part_id(id, index), self.request(page, index, imm, flags)?))
+                },
+            )?;
+            let index = earlier.len();
+            let imm = self.rules.imm_of_last_page();
+            let request = self.request(last, index, imm, SendFlags::SIGNALED)?;
+            let last_id = if is_in_order { id } else { part_id(id, index) };
+            writer.write(last_id, request, |written| counter = written)?;
             if order == PartOrder::LastHeld && index > 0 {
                 writer.hold_newest(id);
             }
-            Ok((counter, longest.max(last.len()) as u32))
         }
+        Ok((counter, longest.max(last.len()) as u32))
     }
 
     #[inline(always)]
@@ -146,6 +151,9 @@ impl<'m> PageWriter<'m> {
             .operation(page, imm)
             .and_then(|(operation, len)| Some((operation, local.piece(page.local_offset(), len)?)));
         let (operation, piece) = located.ok_or_else(|| rules.refusal(*page, index, local.len()))?;
+        if matches!(operation, Operation::Read(_)) && !local.is_writable() {
+            return Err(PostError::ReadOnlyMemory);
+        }
         Ok(SendRequest { operation, flags, destination: to, data: Data::One(piece) })
     }
 }

@@ -28,9 +28,10 @@ pub(crate) struct WorkQueues {
     pd: Pd,
     /// Requests were posted since the last RESET that was confirmed, and their queues are closed.
     is_dirty: bool,
+    /// A RESET succeeded and could not be confirmed, so the writers may be ahead of the device.
+    may_be_reset: bool,
 }
 
-/// No more than the C queue pair was made with.
 #[derive(Clone, Copy)]
 pub(super) struct QueueSizes {
     pub send_depth: u32,
@@ -70,6 +71,7 @@ impl WorkQueues {
             sizes,
             pd,
             is_dirty: false,
+            may_be_reset: false,
         }
     }
 
@@ -86,12 +88,19 @@ impl WorkQueues {
         let QueueSizes { send_depth, send_pieces, recv_depth, recv_pieces, has_headers } =
             self.sizes;
         let [send_budget, recv_budget] = budgets;
+        let no_ring = |depth: u32| {
+            let message = format!(
+                "the back end cannot drive the ring that the card has for a depth of {depth}. Lower that"
+            );
+            Error::new(ErrorKind::LimitExceeded, message)
+        };
         let new_serial = |depth| Serial::new().ok_or_else(|| no_room_for_slots(depth));
 
         let serial = new_serial(send_depth)?;
         // SAFETY: here and below, the queue is empty since it is not dirty, and `close` has dropped
-        // its writer. A RESET drops the new one.
-        let (writer, matcher) = unsafe { handle.open_sends(send_depth, send_pieces, serial.get()) };
+        // its writer. A RESET drops the new one, or else bars the way back to INIT.
+        let (writer, matcher) = unsafe { handle.open_sends(send_depth, send_pieces, serial.get()) }
+            .ok_or_else(|| no_ring(send_depth))?;
         let (producer, sends) = ring(send_depth, serial, matcher, send_budget)
             .ok_or_else(|| no_room_for_slots(send_depth))?;
         let mut receives = None;
@@ -99,7 +108,9 @@ impl WorkQueues {
             let serial = new_serial(recv_depth)?;
             let pieces = recv_pieces + u32::from(has_headers);
             // SAFETY: as above.
-            let (writer, matcher) = unsafe { handle.open_receives(pieces, serial.get()) };
+            let (writer, matcher) =
+                unsafe { handle.open_receives(recv_depth, pieces, serial.get()) }
+                    .ok_or_else(|| no_ring(recv_depth))?;
             let (producer, consumer) = ring(recv_depth, serial, matcher, recv_budget)
                 .ok_or_else(|| no_room_for_slots(recv_depth))?;
             let headers = has_headers.then(|| RoutingHeaders::new(&self.pd, producer.slot_count()));
@@ -130,15 +141,19 @@ impl WorkQueues {
     /// Modifies, and asks for the state. After a RESET that both confirm, the queues are closed and
     /// their requests are freed, which the third value tells.
     pub(super) fn modify(&mut self, attr: ibv_qp_attr, mask: u32) -> (Answers, bool) {
-        let modified = self.handle.as_mut().map_or(Err(ENDED), |handle| handle.modify(attr, mask));
+        let target = (mask & sys::IBV_QP_STATE != 0).then_some(attr.qp_state);
+        let is_barred = self.may_be_reset && target == Some(sys::IBV_QPS_INIT);
+        let handle = self.handle.as_mut().filter(|_| !is_barred);
+        let modified = handle.map_or(Err(Errno(libc::EINVAL)), |handle| handle.modify(attr, mask));
         let answers = (modified, self.query(sys::IBV_QP_STATE));
-        let is_reset = mask & sys::IBV_QP_STATE != 0
-            && attr.qp_state == sys::IBV_QPS_RESET
-            && matches!(answers, (Ok(()), Ok(ibv_qp_attr { qp_state: sys::IBV_QPS_RESET, .. })));
+        let has_reset = modified.is_ok() && target == Some(sys::IBV_QPS_RESET);
+        self.may_be_reset |= has_reset && answers.1.is_err() && self.sends.work_queue().is_open();
+        let is_reset = has_reset && answers.1.is_ok_and(|attr| attr.qp_state == sys::IBV_QPS_RESET);
         if is_reset {
             // SAFETY: the RESET succeeded and was confirmed.
             self.take_producers().for_each(|producer| unsafe { producer.release() });
             self.is_dirty = false;
+            self.may_be_reset = false;
         }
         (answers, is_reset)
     }

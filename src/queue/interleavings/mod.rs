@@ -130,7 +130,7 @@ fn values_cross_by_their_counters_too() {
                 stage_at(&mut producer, value, 2 * value as u16, value > 0);
             }
         });
-        let at = |counter| Position::Counter { counter, covers_earlier: true };
+        let at = Position::Counter;
         assert_eq!([2, 2, 4].map(|counter| take_at(&mut consumer, at(counter))), [0, 1, 2]);
         poster.join().unwrap();
     });

@@ -89,23 +89,30 @@ impl<T> Consumer<T> {
     #[inline(always)]
     pub fn complete<C: Cqe>(&mut self, cqe: C) -> Result<Settled<'_, T>, C> {
         let Self { ring, tally, matcher, next_id } = self;
+        let oldest = *next_id;
         let found = match cqe.position(matcher) {
-            Some(Position::Id(named)) => ring.first_of_run(named, *next_id),
-            Some(Position::Counter { counter, covers_earlier }) => {
-                match ring.distance_to(counter, *next_id) {
-                    Some((slot, 0)) => Some((slot, *next_id, true)),
-                    Some((slot, 1..)) if covers_earlier => Some((slot, *next_id, false)),
-                    _ => None,
+            Some(Position::Id(named)) => ring.first_of_run(named, oldest),
+            Some(Position::Oldest) => {
+                Some((ring.slot(oldest), oldest, true)).filter(|(slot, ..)| slot.id() == oldest)
+            }
+            Some(Position::Counter(counter)) => {
+                let slot = ring.slot(oldest);
+                if slot.id() == oldest | with_counter(0, counter) {
+                    Some((slot, oldest, true))
+                } else {
+                    let is_covered = matches!(ring.distance_to(counter, oldest), Some((_, 1..)));
+                    is_covered.then_some((slot, oldest, false))
                 }
             }
             None => None,
         };
         let Some((slot, id, is_named)) = found else { return Err(cqe) };
         let index = ring.index(id);
-        *next_id = id.wrapping_add(NEXT);
         if is_named {
-            cqe.spend(matcher);
+            // SAFETY: it has a position there.
+            unsafe { cqe.spend(matcher) };
         }
+        *next_id = id.wrapping_add(NEXT);
         Ok(Settled { slot, tally, id, index, is_named })
     }
 
@@ -123,8 +130,9 @@ impl<T> Consumer<T> {
                 let slot = Some(self.ring.slot(id)).filter(|slot| slot.holds(id))?;
                 (index < count(slot)).then_some((id, index))
             }
+            Position::Oldest => None,
             // Each part takes one count.
-            Position::Counter { counter, .. } => {
+            Position::Counter(counter) => {
                 let (slot, ..0) = self.ring.distance_to(counter, self.next_id)? else {
                     return None;
                 };
@@ -191,7 +199,7 @@ impl<T> RingRef<T> {
         let slot = Some(self.slot(named)).filter(|slot| slot.holds(named))?;
         // SAFETY: the completion is the evidence for `named`, so no other consumer has that: the
         // device writes it once.
-        let run = unsafe { slot.inspect(|content| content.unsignaled_before) };
+        let run = unsafe { slot.inspect(|content| content.before.unsignaled()) };
         // It is the evidence for that run too, unless another consumer could claim the same.
         if run == 0 || self.ring.is_shared {
             return Some((slot, named, true));

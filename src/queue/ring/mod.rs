@@ -40,9 +40,30 @@ struct Slot<T> {
 
 struct Content<T> {
     value: T,
-    /// The length of the run of unsignaled requests directly before it.
-    unsignaled_before: u32,
+    before: Before,
     parts: Parts,
+}
+
+/// What comes directly before a request. Both are in one word, so that a post moves them as one.
+#[derive(Clone, Copy)]
+struct Before(u64);
+
+impl Before {
+    #[inline(always)]
+    fn new(unsignaled: u32, skipped: u32) -> Self {
+        Self(u64::from(skipped) << 32 | u64::from(unsignaled))
+    }
+
+    /// The length of the run of unsignaled requests.
+    #[inline(always)]
+    fn unsignaled(self) -> u32 {
+        self.0 as u32
+    }
+
+    /// How many ids the producer stepped over.
+    fn skipped(self) -> u32 {
+        (self.0 >> 32) as u32
+    }
 }
 
 /// The work requests that make up one request.
@@ -54,7 +75,9 @@ pub(crate) struct Parts {
     order: PartOrder,
 }
 
+/// As wide as it takes to make `Parts` one word.
 #[derive(Clone, Copy, PartialEq)]
+#[repr(u32)]
 pub(crate) enum PartOrder {
     /// The last one has the request's own id, and its completion speaks for all.
     InOrder,

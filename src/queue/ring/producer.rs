@@ -3,7 +3,7 @@
 use std::mem::ManuallyDrop;
 use std::sync::atomic::Ordering::Release;
 
-use super::{Content, InFlight, Parts, RingRef, Slot};
+use super::{Before, Content, InFlight, Parts, RingRef, Slot};
 use crate::backend::id::{NEXT, SEQUENCE_SHIFT, with_counter};
 
 pub(crate) struct Producer<T> {
@@ -15,15 +15,14 @@ pub(crate) struct Producer<T> {
 
 /// Where the next value goes.
 ///
-/// Neighbouring counts differ in width on purpose. Otherwise the compiler loads two at once, which
-/// stalls the processor if they were just stored one by one.
+/// The two words are apart on purpose. Otherwise the compiler loads both at once, which stalls the
+/// processor if they were just stored one by one.
 #[repr(C)]
 struct Cursor {
-    /// How many requests before it wait for a signaled one.
-    unsignaled: u32,
     id: u64,
     /// How many work requests are known to fit. With a budget it is 0 between posts.
     room: u32,
+    before: Before,
 }
 
 /// The free slot that the next value goes into, with room for its parts.
@@ -38,7 +37,7 @@ pub(crate) struct Vacancy<'p, T> {
 
 impl<T> Producer<T> {
     pub(super) fn new(ring: RingRef<T>, in_flight: InFlight, depth: u32) -> Self {
-        let next = Cursor { id: ring.first_id(), unsignaled: 0, room: 0 };
+        let next = Cursor { id: ring.first_id(), room: 0, before: Before::new(0, 0) };
         Self { ring, in_flight, depth, next }
     }
 
@@ -57,6 +56,12 @@ impl<T> Producer<T> {
         &self.in_flight
     }
 
+    /// Goes on as if `id` were next, for a test that cannot wait for the ids to wrap.
+    #[cfg(test)]
+    pub fn jump_to(&mut self, id: u64) {
+        self.next.id = id;
+    }
+
     /// It changes with every value.
     pub fn next_id(&self) -> u64 {
         self.next.id
@@ -69,7 +74,7 @@ impl<T> Producer<T> {
     /// How many requests at the end of the queue wait for a signaled one to follow.
     #[inline]
     pub fn unsignaled(&self) -> u32 {
-        self.next.unsignaled
+        self.next.before.unsignaled()
     }
 
     /// The most parts that a request could have, with nothing else in flight.
@@ -101,7 +106,7 @@ impl<T> Producer<T> {
     /// Notes that the newest value is signaled after all.
     #[inline]
     pub fn signal_newest(&mut self) {
-        self.next.unsignaled = 0;
+        self.next.before = Before::new(0, self.next.before.skipped());
     }
 
     /// Takes back the newest value.
@@ -109,14 +114,13 @@ impl<T> Producer<T> {
     /// # Safety
     /// There is one, and the device does not have its request and never will.
     pub unsafe fn withdraw(&mut self) -> Option<T> {
-        // The ids between it and the next were stepped over, and their slots hold older ones.
-        let earlier = (1..=2 * self.slot_count() as u64)
-            .map(|steps| self.next.id.wrapping_sub(steps << SEQUENCE_SHIFT));
-        let id = { earlier }.find(|&id| with_counter(self.ring.slot(id).id(), 0) == id)?;
+        let distance = (u64::from(self.next.before.skipped()) + 1) << SEQUENCE_SHIFT;
+        let id = self.next.id.wrapping_sub(distance);
+        let slot = Some(self.ring.slot(id)).filter(|slot| with_counter(slot.id(), 0) == id)?;
         // SAFETY: no consumer can get a completion for it, or for a later one.
-        let Content { value, unsignaled_before, parts } = unsafe { self.ring.slot(id).take() };
+        let Content { value, before, parts } = unsafe { slot.take() };
         self.next.id = id;
-        self.next.unsignaled = unsignaled_before;
+        self.next.before = before;
         self.in_flight.withdraw(parts.places.into());
         Some(value)
     }
@@ -148,25 +152,30 @@ impl Cursor {
         needed: u32,
     ) -> Option<&'r Slot<T>> {
         let room = Some(depth.saturating_sub(in_flight.count())).filter(|&room| room >= needed)?;
-        let id = self.first_free_id(ring)?;
+        let steps = self.steps_to_free_slot(ring)?;
         self.room = match in_flight.budget() {
             None => room,
             Some(budget) => budget.take(needed).then_some(needed)?,
         };
-        self.id = id;
-        Some(ring.slot(id))
+        self.id = self.id_after(steps);
+        self.before =
+            Before::new(self.before.unsignaled(), self.before.skipped().wrapping_add(steps));
+        Some(ring.slot(self.id))
     }
 
     /// Requests that complete out of order leave older ones in the way. A run of unsignaled
     /// requests cannot step over those, since it is known by its length.
     #[inline(always)]
-    fn first_free_id<T>(&self, ring: &RingRef<T>) -> Option<u64> {
+    fn steps_to_free_slot<T>(&self, ring: &RingRef<T>) -> Option<u32> {
         if ring.slot(self.id).is_free() {
-            return Some(self.id);
+            return Some(0);
         }
-        let most = if self.unsignaled == 0 { ring.mask as u64 } else { 0 };
-        let mut later = (1..=most).map(|steps| self.id.wrapping_add(steps << SEQUENCE_SHIFT));
-        later.find(|&id| ring.slot(id).is_free())
+        let most = if self.before.unsignaled() == 0 { ring.mask as u32 } else { 0 };
+        (1..=most).find(|&steps| ring.slot(self.id_after(steps)).is_free())
+    }
+
+    fn id_after(&self, steps: u32) -> u64 {
+        self.id.wrapping_add(u64::from(steps) << SEQUENCE_SHIFT)
     }
 }
 
@@ -188,12 +197,12 @@ impl<T> Vacancy<'_, T> {
     #[inline(always)]
     pub fn fill(self, value: T, counter: u16, signaled: bool) {
         let Vacancy { slot, id, in_flight, next, parts, .. } = &mut *ManuallyDrop::new(self);
-        let unsignaled_before = next.unsignaled;
+        let before = next.before;
         next.id = id.wrapping_add(NEXT);
-        next.unsignaled = if signaled { 0 } else { unsignaled_before + 1 };
+        next.before = Before::new(if signaled { 0 } else { before.unsignaled() + 1 }, 0);
         next.room -= u32::from(parts.places);
         in_flight.add(parts.places.into());
-        let content = Content { value, unsignaled_before, parts: *parts };
+        let content = Content { value, before, parts: *parts };
         // SAFETY: `vacancy` saw the slot free, so it is the producer's, which we borrow.
         slot.content.with_mut(|place| _ = unsafe { (*place).write(content) });
         slot.id.store(*id | with_counter(0, counter), Release);
