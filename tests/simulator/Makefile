@@ -16,9 +16,9 @@ $(OUT)/sysfs-%: make-sysfs
 	rm -rf $@.new && ./make-sysfs $* $@.new && rm -rf $@ && mv $@.new $@
 
 $(OUT)/selftest-%: tests/%.c $(wildcard tests/*.h) | $(LIBRARY)
-	$(CC) $(CFLAGS) -o $@ $< -libverbs $(or $(LIBRARIES),-l$*) $(LIBRARY)
+	$(CC) $(CFLAGS) -o $@ $< -libverbs $(or $(LIBRARIES),-l$* $(LIBRARY))
 
-$(OUT)/selftest-doorbells: LIBRARIES = -lmlx5 -pthread
+$(OUT)/selftest-doorbells: LIBRARIES = -lmlx5 -pthread $(LIBRARY)
 $(OUT)/selftest-fabric: LIBRARIES = -lefa
 $(OUT)/selftest-cm: LIBRARIES = -lrdmacm
 

@@ -1,4 +1,5 @@
-/* rdma_cm between two processes, in what rdma-core's tools do not try. The far one listens. */
+/* rdma_cm between two processes, in what rdma-core's tools do not try. The far one listens.
+ * It also runs on rxe, so that the kernel judges what is expected here. */
 #include <arpa/inet.h>
 #include <rdma/rdma_cma.h>
 
@@ -6,6 +7,7 @@
 
 enum { PORT = 7471, NO_SERVICE = 8, STALE = 10, CONSUMER = 28 };
 
+static const char *near_ip = "127.0.0.1", *far_ip = "127.0.2.1";
 static struct rdma_event_channel *channel;
 static struct rdma_cm_id *listener;
 
@@ -53,7 +55,7 @@ static struct rdma_cm_id *routed(void)
 {
 	struct rdma_cm_id *id = new_id();
 
-	CHECK(!rdma_resolve_addr(id, NULL, address("127.0.2.1"), 1000));
+	CHECK(!rdma_resolve_addr(id, NULL, address(far_ip), 1000));
 	expect(RDMA_CM_EVENT_ADDR_RESOLVED, 0);
 	CHECK(!rdma_resolve_route(id, 1000));
 	expect(RDMA_CM_EVENT_ROUTE_RESOLVED, 0);
@@ -82,7 +84,7 @@ static struct rdma_cm_id *establish(void)
 	struct rdma_conn_param asked = event.param.conn;
 	CHECK(event.listen_id == listener && asked.private_data_len == 56 && !strcmp(asked.private_data, "hello"));
 	CHECK(asked.qp_num == 1000 && asked.responder_resources == 2 && asked.initiator_depth == 1);
-	CHECK(((struct sockaddr_in *)rdma_get_peer_addr(event.id))->sin_addr.s_addr == inet_addr("127.0.0.1"));
+	CHECK(((struct sockaddr_in *)rdma_get_peer_addr(event.id))->sin_addr.s_addr == inet_addr(near_ip));
 	CHECK(!rdma_accept(event.id, &(struct rdma_conn_param){ .qp_num = 2000 }));
 	expect(RDMA_CM_EVENT_ESTABLISHED, 0);
 	return event.id;
@@ -145,12 +147,16 @@ static void a_number_in_use_is_stale(void)
 static void a_port_has_one_owner(void)
 {
 	listen_far();
-	CHECK(rdma_bind_addr(new_id(), address("127.0.0.1")) && errno == EADDRINUSE);
-	CHECK(rdma_bind_addr(new_id(), address("192.0.2.1")) && errno == EADDRNOTAVAIL);
+	CHECK(rdma_bind_addr(new_id(), address(near_ip)) && errno == EADDRNOTAVAIL);
+	CHECK(rdma_bind_addr(new_id(), address("192.0.2.99")) && errno == EADDRNOTAVAIL);
 	meet();
 	CHECK(!is_far || !rdma_destroy_id(listener));
 	meet();
-	CHECK(is_far || !rdma_bind_addr(new_id(), address("127.0.0.1")));
+	CHECK(is_far || !rdma_bind_addr(new_id(), address(near_ip)));
+	meet();
+	CHECK(rdma_bind_addr(new_id(), address(near_ip)) && errno == EADDRINUSE);
+	CHECK(rdma_bind_addr(new_id(), address("0.0.0.0")) && errno == EADDRNOTAVAIL);
+	meet();
 }
 
 static void a_request_comes_again_after_a_cut(void)
@@ -163,7 +169,7 @@ static void a_request_comes_again_after_a_cut(void)
 	struct rdma_cm_id *id = routed();
 	set_cut(true);
 	CHECK(!rdma_connect(id, &(struct rdma_conn_param){ .qp_num = 1000 }));
-	CHECK(!rdma_resolve_addr(new_id(), NULL, address("127.0.2.1"), 10));
+	CHECK(!rdma_resolve_addr(new_id(), NULL, address(far_ip), 10));
 	expect(RDMA_CM_EVENT_ADDR_ERROR, -ETIMEDOUT);
 	set_cut(false);
 	expect(RDMA_CM_EVENT_REJECTED, CONSUMER);
@@ -171,12 +177,17 @@ static void a_request_comes_again_after_a_cut(void)
 
 int main(void)
 {
+	bool on_rxe = getenv("QPAIR_GUEST");
+
+	if (on_rxe)
+		near_ip = far_ip = "192.0.2.1";
 	RUN_PAIR(both_sides_disconnect, "2");
 	RUN_PAIR(a_killed_peer_disconnects_and_stops_listening, "2");
 	RUN_PAIR(a_killed_listener_rejects, "2");
 	RUN_PAIR(a_rejection_outlives_its_sender, "2");
 	RUN_PAIR(a_number_in_use_is_stale, "2");
 	RUN_PAIR(a_port_has_one_owner, "0");
-	RUN_PAIR(a_request_comes_again_after_a_cut, "2");
+	if (!on_rxe)
+		RUN_PAIR(a_request_comes_again_after_a_cut, "2");
 	return 0;
 }

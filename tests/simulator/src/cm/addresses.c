@@ -57,6 +57,11 @@ static unsigned slot_of(int place, const union cm_address *address)
 	return place % MAX_DEVICES * 2 + is_ipv6(address);
 }
 
+static int place_of_slot(unsigned slot)
+{
+	return fabric.host * MAX_DEVICES + slot / 2;
+}
+
 static uint32_t claim_number(uint32_t port_space, uint16_t port, unsigned slot)
 {
 	return (port_space & 0x1f) << 17 | slot % 2 << 16 | port;
@@ -66,7 +71,7 @@ static void unclaim_slots(enum space space, const struct cm_id *id, unsigned slo
 {
 	for (unsigned slot = 0; slot < SLOTS; slot++)
 		if (slots >> slot & 1)
-			unclaim(space, fabric.host * MAX_DEVICES + slot / 2, claim_number(id->port_space, id->source.v4.sin_port, slot));
+			unclaim(space, place_of_slot(slot), claim_number(id->port_space, id->source.v4.sin_port, slot));
 }
 
 /* All of them, or none. */
@@ -74,7 +79,7 @@ static bool claim_slots(enum space space, const struct cm_id *id, unsigned slots
 {
 	for (unsigned slot = 0; slot < SLOTS; slot++) {
 		uint32_t number = claim_number(id->port_space, id->source.v4.sin_port, slot);
-		if (slots >> slot & 1 && !claim(space, fabric.host * MAX_DEVICES + slot / 2, number)) {
+		if (slots >> slot & 1 && !claim(space, place_of_slot(slot), number)) {
 			unclaim_slots(space, id, slots & ((1u << slot) - 1));
 			return false;
 		}
@@ -103,6 +108,16 @@ static bool take_port(struct cm_id *id, unsigned slots, bool may_share)
 	return true;
 }
 
+/* The kernel says that an address is in use only if neither side has the wildcard, which also holds
+ * the other device's slot. */
+static int conflict(const struct cm_id *id, unsigned slots)
+{
+	unsigned twin = __builtin_ctz(slots) ^ 2;
+	int holder = claimant(SPACE_CM_PORTS, place_of_slot(twin), claim_number(id->port_space, id->source.v4.sin_port, twin));
+
+	return (slots | slots_of_others(id, false)) >> twin & 1 || holder != NOBODY ? EADDRNOTAVAIL : EADDRINUSE;
+}
+
 static int choose_port(struct cm_id *id, unsigned slots)
 {
 	uint16_t wanted = ntohs(id->source.v4.sin_port);
@@ -111,7 +126,7 @@ static int choose_port(struct cm_id *id, unsigned slots)
 	if (wanted && wanted < FIRST_UNPRIVILEGED && geteuid())
 		return EACCES;
 	if (wanted)
-		return take_port(id, slots, id->reuses_address) ? 0 : EADDRINUSE;
+		return take_port(id, slots, id->reuses_address) ? 0 : conflict(id, slots);
 	for (unsigned i = 0; i < EPHEMERALS; i++) {
 		id->source.v4.sin_port = htons(FIRST_EPHEMERAL + (start + i) % EPHEMERALS);
 		if (take_port(id, slots, false))
@@ -156,7 +171,7 @@ int cm_listen(struct cm_id *id, unsigned backlog)
 	if (code || id->state != BOUND)
 		return code ?: EINVAL;
 	if (id->slots & slots_of_others(id, false) || !claim_slots(SPACE_LISTENERS, id, id->slots))
-		return EADDRINUSE;
+		return conflict(id, id->slots);
 	id->reuses_address = false;
 	id->backlog = backlog && backlog < MAX_BACKLOG ? backlog : MAX_BACKLOG;
 	id->state = LISTENING;

@@ -95,6 +95,7 @@ struct qp {
 		uint16_t rq_at_error; /* the receives that had been posted when ERR was last entered */
 		uint8_t timeouts, rnr_naks, peer_rnr_timer;
 		uint64_t retry_at, unrung_ns;
+		int peer_place;
 		bool timed_out, established;
 		struct exchange *exchange; /* of the request that another process has */
 	} card;
