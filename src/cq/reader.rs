@@ -145,10 +145,9 @@ impl ResultMaker {
             header = Some(headers.read(settled.index));
             arrival.len = arrival.len.saturating_sub(GRH_LEN as u32);
         }
-        let mut entry = settled.take();
-        let has_landed = arrival.message != MessageKind::WriteWithImm;
-        set_received(&mut entry.memory, if has_landed { arrival.len } else { 0 });
-        Some(self.result(entry, outcome, arrival, header, None))
+        let len = if arrival.message == MessageKind::WriteWithImm { 0 } else { arrival.len };
+        settled.update(|entry| set_received(&mut entry.memory, len));
+        Some(self.result(settled.take(), outcome, arrival, header, None))
     }
 
     /// For a request that a failed completion has settled.

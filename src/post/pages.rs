@@ -5,7 +5,7 @@ use std::marker::PhantomData;
 
 use super::checks::Limits;
 use super::request::start_of;
-use crate::backend::{Operation, Remote};
+use crate::backend::Remote;
 use crate::device::AddressHandle;
 use crate::error::PostError;
 #[cfg(feature = "efa")]
@@ -272,21 +272,26 @@ impl PageRules {
         if let Immediate::OnLast(imm) = self.imm { Some(imm) } else { self.imm_of_earlier_pages() }
     }
 
-    /// With the page's length. `None` if it is too long, or outside the remote slice.
     #[inline(always)]
-    pub fn operation(self, page: &Page, imm: Option<u32>) -> Option<(Operation, u32)> {
-        let len = Some(page.len).filter(|&len| len <= self.longest as usize)? as u32;
-        if page.remote_offset.checked_add(len.into())? > self.remote.len() {
-            return None;
-        }
+    pub fn is_read(self) -> bool {
+        self.is_read
+    }
+
+    /// Whether the page is short enough, and inside the remote slice.
+    #[inline(always)]
+    pub fn allows(self, page: &Page) -> bool {
+        page.len <= self.longest as usize
+            && page
+                .remote_offset
+                .checked_add(page.len as u64)
+                .is_some_and(|end| end <= self.remote.len())
+    }
+
+    /// For a page that it [`allows`](Self::allows).
+    #[inline(always)]
+    pub fn remote_of(self, page: &Page) -> Remote {
         let start = start_of(self.remote);
-        let at = Remote { address: start.address + page.remote_offset, ..start };
-        let operation = match imm {
-            _ if self.is_read => Operation::Read(at),
-            Some(imm) => Operation::WriteWithImm(at, imm),
-            None => Operation::Write(at),
-        };
-        Some((operation, len))
+        Remote { address: start.address + page.remote_offset, ..start }
     }
 
     /// Why the page at `index` was not taken, from a region of `local_len` bytes.

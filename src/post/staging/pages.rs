@@ -7,7 +7,7 @@
 use super::{Ends, WorkQueue, destination_in, only_untaken};
 use crate::backend::id::part_id;
 use crate::backend::{Data, Destination, Operation, Order, RingFailure, SendFlags, SendRequest};
-use crate::backend::{SendWriter, Writer};
+use crate::backend::{Remote, SendWriter, Writer};
 use crate::device::AddressHandle;
 use crate::error::{PostError, Refused};
 use crate::kinds::Transport;
@@ -110,32 +110,67 @@ impl<'m> PageWriter<'m> {
         pages: &[Page],
         order: PartOrder,
     ) -> Result<(u16, u32), PostError> {
+        use Operation::{Read, Write, WriteWithImm};
         let (last, earlier) = pages.split_last().ok_or(PostError::NotData)?;
+        let Self { rules, local, .. } = self;
+        if rules.is_read() && !local.is_writable() {
+            return Err(PostError::ReadOnlyMemory);
+        }
         let is_in_order = order == PartOrder::InOrder;
         let flags = if is_in_order { SendFlags::empty() } else { SendFlags::SIGNALED };
-        let mut longest = 0;
         let mut counter = 0;
         // SAFETY: passed on from the caller. A page has one piece, and a held one is not alone.
         unsafe {
-            writer.write_each(
-                earlier,
-                #[inline(always)]
-                |index, page| {
-                    longest = longest.max(page.len());
-                    let imm = self.rules.imm_of_earlier_pages();
-                    Ok((part_id(id, index), self.request(page, index, imm, flags)?))
-                },
-            )?;
+            // A loop for each operation, so that no page has to choose.
+            let longest = match rules.imm_of_earlier_pages() {
+                _ if rules.is_read() => self.write_each(writer, id, earlier, flags, Read),
+                None => self.write_each(writer, id, earlier, flags, Write),
+                Some(imm) => {
+                    self.write_each(writer, id, earlier, flags, |at| WriteWithImm(at, imm))
+                }
+            }?;
             let index = earlier.len();
-            let imm = self.rules.imm_of_last_page();
-            let request = self.request(last, index, imm, SendFlags::SIGNALED)?;
+            let operation = |at| match rules.imm_of_last_page() {
+                _ if rules.is_read() => Read(at),
+                None => Write(at),
+                Some(imm) => WriteWithImm(at, imm),
+            };
+            let request = self.request(last, index, SendFlags::SIGNALED, operation)?;
             let last_id = if is_in_order { id } else { part_id(id, index) };
             writer.write(last_id, request, |written| counter = written)?;
             if order == PartOrder::LastHeld && index > 0 {
                 writer.hold_newest(id);
             }
+            Ok((counter, longest.max(last.len()) as u32))
         }
-        Ok((counter, longest.max(last.len()) as u32))
+    }
+
+    /// Gives the length of the longest.
+    ///
+    /// # Safety
+    /// As `write`.
+    #[inline(always)]
+    unsafe fn write_each(
+        self,
+        writer: &mut SendWriter,
+        id: u64,
+        pages: &[Page],
+        flags: SendFlags,
+        operation: impl Fn(Remote) -> Operation + Copy,
+    ) -> Result<usize, PostError> {
+        let mut longest = 0;
+        // SAFETY: passed on from the caller.
+        unsafe {
+            writer.write_each(
+                pages,
+                #[inline(always)]
+                |index, page| {
+                    longest = longest.max(page.len());
+                    Ok((part_id(id, index), self.request(page, index, flags, operation)?))
+                },
+            )?;
+        }
+        Ok(longest)
     }
 
     #[inline(always)]
@@ -143,17 +178,19 @@ impl<'m> PageWriter<'m> {
         self,
         page: &Page,
         index: usize,
-        imm: Option<u32>,
         flags: SendFlags,
+        operation: impl Fn(Remote) -> Operation,
     ) -> Result<SendRequest<'m>, PostError> {
         let Self { rules, local, to } = self;
-        let located = rules
-            .operation(page, imm)
-            .and_then(|(operation, len)| Some((operation, local.piece(page.local_offset(), len)?)));
-        let (operation, piece) = located.ok_or_else(|| rules.refusal(*page, index, local.len()))?;
-        if matches!(operation, Operation::Read(_)) && !local.is_writable() {
-            return Err(PostError::ReadOnlyMemory);
+        let piece = local.piece(page.local_offset(), page.len() as u32);
+        match piece {
+            Some(piece) if rules.allows(page) => Ok(SendRequest {
+                operation: operation(rules.remote_of(page)),
+                flags,
+                destination: to,
+                data: Data::One(piece),
+            }),
+            _ => Err(rules.refusal(*page, index, local.len())),
         }
-        Ok(SendRequest { operation, flags, destination: to, data: Data::One(piece) })
     }
 }
