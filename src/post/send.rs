@@ -96,11 +96,12 @@ impl SendQueue {
 
 impl SendStaging<'_> {
     /// Signals the last staged request, and posts them all.
-    #[inline]
+    #[inline(always)]
     pub fn submit(&mut self) -> Result<(), Untaken> {
-        let posted = self.staging.submit();
+        let Err(untaken) = self.staging.submit() else { return Ok(()) };
         // The signaled one is among the untaken. If nothing can stand in for it, a later post does.
-        posted.inspect_err(|_| _ = self.end_unsignaled_run())
+        let _ = self.end_unsignaled_run();
+        Err(untaken)
     }
 
     #[cold]

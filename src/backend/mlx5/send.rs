@@ -9,12 +9,11 @@ use crate::error::PostError;
 use crate::sys::mlx5::QpLayout;
 use crate::sys::process::Process;
 
-// The flags of the control segment, and where they are in it.
+// The flags of the control segment.
 const SOLICITED: u8 = 1 << 1;
 const SIGNALED: u8 = 1 << 3;
 const SMALL_FENCE: u8 = 1 << 5;
 const FENCE: u8 = 1 << 7;
-const FLAGS_OFFSET: usize = 11;
 
 /// In the length before inline bytes.
 const INLINE: u32 = 1 << 31;
@@ -321,8 +320,10 @@ unsafe impl Writer for SendWriter {
 
     #[inline(always)]
     unsafe fn signal_newest(&mut self) {
+        // A whole word, since the doorbell's copy would stall on a byte that was just stored.
+        let [_, flag] = Segment::control(0, 0, 0, SIGNALED, 0).0;
         // SAFETY: the entry is written, and the card does not have it yet.
-        unsafe { *self.ring.block(self.newest.counter).cast::<u8>().add(FLAGS_OFFSET) |= SIGNALED };
+        unsafe { (*self.ring.block(self.newest.counter)).0[1] |= flag };
     }
 
     unsafe fn withdraw(&mut self) {

@@ -368,7 +368,7 @@ impl<'q, W: Writer> Staging<'q, W> {
     }
 
     /// Signals the last staged request, and posts them all.
-    #[inline]
+    #[inline(always)]
     pub fn submit(&mut self) -> Result<(), Untaken> {
         let queue = &mut *self.0;
         let (1.., Some(ends)) = (queue.staged, &mut queue.ends) else { return Ok(()) };
