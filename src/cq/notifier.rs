@@ -77,6 +77,7 @@ pub(super) struct Notifier {
     shared: Option<CompletionChannel>,
     /// The kernel has refused to ring a doorbell, so a request that counts as posted never starts.
     has_stalled: AtomicBool,
+    is_interrupted: AtomicBool,
 }
 
 impl Notifier {
@@ -87,7 +88,14 @@ impl Notifier {
     ) -> Result<Self, Errno> {
         let alarm = shared.as_ref().map(|_| Alarm::new()).transpose()?;
         let waker = Arc::new(Waker { bell: Bell::new()?, alarm });
-        let notifier = Self { id, waker, channel, shared, has_stalled: false.into() };
+        let notifier = Self {
+            id,
+            waker,
+            channel,
+            shared,
+            has_stalled: false.into(),
+            is_interrupted: false.into(),
+        };
         if let Some(shared) = &notifier.shared {
             lock(&shared.channel.wakers).insert(id, notifier.waker.clone());
             notifier.waker.fds().try_for_each(|fd| shared.readable.add(fd, id.0 as u64))?;
@@ -119,6 +127,14 @@ impl Notifier {
         Err(Error::diagnosed("start a request that was posted", Errno(libc::EACCES), diagnosis))
     }
 
+    /// Fails once after each [`CqHandle::interrupt`].
+    pub fn check_interrupt(&self) -> Result<()> {
+        if self.is_interrupted.load(Acquire) && self.is_interrupted.swap(false, Acquire) {
+            return Err(Error::new(ErrorKind::Interrupted, "the wait on the CQ was interrupted"));
+        }
+        Ok(())
+    }
+
     /// The descriptors to sleep on, which may be the same one twice.
     pub fn fds(&self) -> [BorrowedFd<'_>; 2] {
         let bell = self.waker.bell.as_fd();
@@ -127,6 +143,27 @@ impl Notifier {
 }
 
 impl CqHandle {
+    /// Ends a blocking wait on the CQ with [`Interrupted`](ErrorKind::Interrupted). If no thread
+    /// waits, the next wait ends so. No result is lost.
+    ///
+    /// It takes no lock and allocates nothing, so a signal handler may call it. It ends
+    /// [`Cq::wait`](crate::Cq::wait) and every call that borrows the CQ to wait, such as
+    /// [`Qp::wait_for_sends`](crate::Qp::wait_for_sends). It does not end a future: drop that.
+    ///
+    /// ```
+    /// # use std::time::Duration;
+    /// # let mut cq = qpair::Device::open_default()?.create_cq(16)?;
+    /// let handle = cq.handle();
+    /// std::thread::spawn(move || handle.interrupt());
+    /// let error = cq.wait(Duration::from_secs(60)).unwrap_err();
+    /// assert_eq!(error.kind(), qpair::ErrorKind::Interrupted);
+    /// # Ok::<(), qpair::Error>(())
+    /// ```
+    pub fn interrupt(&self) {
+        self.0.notifier.is_interrupted.store(true, Release);
+        self.0.notifier.wake();
+    }
+
     /// Tells the CQ's sleeper that a post was queued, and that its doorbell gave EACCES.
     pub(crate) fn report_stall(&self) {
         self.0.notifier.has_stalled.store(true, Release);

@@ -16,9 +16,13 @@ impl Cq {
     /// [spin](crate::CqConfig::spin) time, and then sleeps without using the CPU.
     ///
     /// # Errors
-    /// [`TimedOut`](crate::ErrorKind::TimedOut) if no result came, or as [`poll`](Self::poll). A
-    /// request that failed is no error here: it is a [`Completion`] like any other.
+    /// [`TimedOut`](crate::ErrorKind::TimedOut) if no result came,
+    /// [`Interrupted`](crate::ErrorKind::Interrupted) after [`interrupt`](crate::CqHandle::interrupt),
+    /// or as [`poll`](Self::poll). A request that failed is no error here: it is a [`Completion`]
+    /// like any other.
     pub fn wait(&mut self, timeout: Duration) -> Result<Completion> {
+        // First, or a busy CQ could never be interrupted.
+        self.check_interrupt()?;
         if let Some(done) = self.poll()? {
             return Ok(done);
         }
@@ -115,6 +119,10 @@ impl Cq {
         Ok(done?.is_some())
     }
 
+    pub(crate) fn check_interrupt(&self) -> Result<()> {
+        self.handle.0.notifier.check_interrupt()
+    }
+
     /// `ready` must poll the CQ until it is empty before it gives `None`.
     fn wait_until<T>(
         &mut self,
@@ -138,6 +146,7 @@ impl Cq {
                 return Ok(found);
             }
             self.handle.0.notifier.check_stall()?;
+            self.check_interrupt()?;
             if deadline.passed() {
                 return Ok(None);
             }
@@ -150,6 +159,7 @@ impl Cq {
                 return Ok(Some(found));
             }
             self.handle.0.notifier.check_stall()?;
+            self.check_interrupt()?;
             let time = deadline.remaining().min(self.tick().unwrap_or(Duration::MAX));
             let [first, second] = self.handle.0.notifier.fds();
             sleep_on([first, second, other.unwrap_or(first)], time)?;

@@ -144,6 +144,8 @@ pub enum ErrorKind {
     Disconnected,
     /// This side has closed the connection.
     Closed,
+    /// [`CqHandle::interrupt`](crate::CqHandle::interrupt) has ended a wait.
+    Interrupted,
 }
 
 impl Error {
@@ -398,6 +400,7 @@ impl From<Error> for io::Error {
             ErrorKind::AddressInUse => io::ErrorKind::AddrInUse,
             ErrorKind::Disconnected => io::ErrorKind::ConnectionReset,
             ErrorKind::Closed => io::ErrorKind::NotConnected,
+            ErrorKind::Interrupted => io::ErrorKind::Interrupted,
             _ => io::ErrorKind::Other,
         };
         Self::new(kind, error)

@@ -225,3 +225,64 @@ fn a_channel_does_the_same_work_for_a_cq_however_many_it_has() {
     let _others: Vec<Rig> = (0..100).map(|_| on_channel(&rig, &channel)).collect();
     assert_eq!([(); 3].map(|()| work_for_one()).into_iter().min(), alone);
 }
+
+#[test]
+fn another_thread_ends_a_wait_whether_it_sleeps_or_spins() {
+    let device = Device::open_default().unwrap();
+    for spin in [Duration::ZERO, Duration::MAX] {
+        let mut cq = device.create_cq_with(CqConfig::new(1).spin(spin)).unwrap();
+        // The delays put the interrupt before, into and after the arming.
+        for delay in (0..40).map(|step| Duration::from_micros(step * step * 5)) {
+            let handle = cq.handle();
+            let other = thread::spawn(move || {
+                thread::sleep(delay);
+                handle.interrupt();
+            });
+            assert_eq!(cq.wait(PATIENCE).unwrap_err().kind(), ErrorKind::Interrupted);
+            other.join().unwrap();
+        }
+        assert_eq!(cq.wait(Duration::ZERO).unwrap_err().kind(), ErrorKind::TimedOut);
+    }
+}
+
+#[test]
+fn a_signal_handler_ends_a_wait() {
+    static CQ: std::sync::OnceLock<CqHandle> = std::sync::OnceLock::new();
+    extern "C" fn on_signal(_: libc::c_int) {
+        CQ.get().inspect(|cq| cq.interrupt());
+    }
+    let mut cq = Device::open_default().unwrap().create_cq(1).unwrap();
+    CQ.set(cq.handle()).unwrap();
+    // SAFETY: the handler is safe in a signal, and no other test uses this one.
+    let waiter = unsafe {
+        libc::signal(libc::SIGUSR2, on_signal as *const () as libc::sighandler_t);
+        libc::pthread_self()
+    };
+    let other = thread::spawn(move || {
+        thread::sleep(Duration::from_millis(50));
+        // SAFETY: that thread joins this one.
+        unsafe { libc::pthread_kill(waiter, libc::SIGUSR2) }
+    });
+    assert_eq!(cq.wait(PATIENCE).unwrap_err().kind(), ErrorKind::Interrupted);
+    assert_eq!(other.join().unwrap(), 0);
+}
+
+#[test]
+fn an_interrupt_comes_before_a_result_and_loses_none() {
+    needs!(Rc);
+    let mut rig = Rig::new();
+    let (mut a, mut b) = rig.pair();
+    // With no receive there, the send stays in flight.
+    a.post_send(1, ()).unwrap();
+    rig.cq.handle().interrupt();
+    let error = a.wait_for_sends(&mut rig.cq, PATIENCE).unwrap_err();
+    assert_eq!(error.kind(), ErrorKind::Interrupted);
+    b.post_recv(2, ()).unwrap();
+    a.wait_for_sends(&mut rig.cq, PATIENCE).unwrap();
+
+    rig.cq.handle().interrupt();
+    assert_eq!(rig.cq.wait(PATIENCE).unwrap_err().kind(), ErrorKind::Interrupted);
+    let mut tags = [(); 2].map(|()| rig.cq.wait(PATIENCE).unwrap().tag());
+    tags.sort_unstable();
+    assert_eq!(tags, [1, 2]);
+}

@@ -127,6 +127,7 @@ impl Connection {
     /// # Errors
     /// [`TimedOut`](crate::ErrorKind::TimedOut) if neither came.
     pub fn wait(&mut self, cq: &mut Cq, timeout: Duration) -> Result<Activity> {
+        cq.check_interrupt()?;
         if let Some(done) = cq.poll()? {
             return Ok(Activity::Completion(done));
         }
