@@ -179,7 +179,7 @@ fn check_confirms_every_step_that_can_be_reached() {
     assert_fields(
         &report,
         "format version kernel arch warnings verdict error device transitions audit flush \
-         protection not_tried",
+         protection backend direct not_tried",
     );
     assert_fields(&report["device"], "name identity port gid");
     assert_fields(&report["transitions"][0], "transport from to outcome traffic detail");
@@ -233,6 +233,33 @@ fn check_calls_a_driver_honest_with_or_without_sqd() {
     assert_mentions(&line(&text, "UD reuse after RESET"), &["yes"]);
     let vendor = format!("vendor {:#06x}", facts().device.vendor_id);
     assert_mentions(&text, &["firmware", &vendor, "Verdict: honest"]);
+}
+
+fn has_direct_backend() -> bool {
+    Device::open_default().unwrap().with_backend(qpair::Backend::Mlx5).is_ok()
+}
+
+#[test]
+fn check_tries_the_direct_back_end_where_there_is_one() {
+    let report = run_json(&mut qpair(&["check", "--json"]), 0);
+    assert_eq!(report["backend"], Device::open_default().unwrap().backend().unwrap().to_string());
+    let answers: Vec<&Value> = rows(&report["direct"]).map(|it| &it["answer"]).collect();
+    assert_eq!(answers, vec!["yes"; if has_direct_backend() { 13 } else { 0 }], "{report}");
+}
+
+#[test]
+fn a_fault_of_the_direct_back_end_fails_the_check_only_if_that_was_chosen() {
+    let check = |backend, code| {
+        let mut check = imitating("deaf-to-direct", &["check", "--json"]);
+        run_json(check.env("QPAIR_BACKEND", backend), code)
+    };
+    if !has_direct_backend() {
+        return assert_mentions(&check("mlx5", 2)["error"], &["cannot have the back end mlx5"]);
+    }
+    for (report, grade) in [(check("verbs", 0), "warning"), (check("mlx5", 1), "wrong")] {
+        assert_eq!(rows(&report["direct"]).filter(|it| it["grade"] == grade).count(), 13);
+        assert!(rows(&report["warnings"]).any(|it| it["kind"] == "direct_backend"), "{report}");
+    }
 }
 
 #[test]

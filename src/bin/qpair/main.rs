@@ -35,7 +35,8 @@ enum Command {
     #[command(after_help = "Exit status: 0 if the device is honest, 1 if anything was silently \
                             ignored or wrong, 2 if the check could not run.")]
     Check {
-        /// The device to check, as NAME or NAME:PORT [default: the one that `qpair devices` marks]
+        /// The device to check, as NAME, NAME:PORT or a list in the syntax of NCCL_IB_HCA
+        /// [default: the one that `qpair devices` marks]
         #[arg(short, long)]
         device: Option<String>,
     },

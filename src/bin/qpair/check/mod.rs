@@ -1,6 +1,7 @@
 //! `qpair check`: runs the trials, each on new queue pairs, so that no failure hides another.
 
 mod audit;
+mod direct;
 mod flush;
 mod found;
 mod report;
@@ -12,7 +13,7 @@ mod traffic;
 mod window;
 mod wire;
 
-use qpair::{Device, Rc, TransportKind, Uc, Ud};
+use qpair::{Backend, Device, Rc, TransportKind, Uc, Ud};
 
 pub use report::Report;
 
@@ -28,13 +29,15 @@ use wire::Wire;
 pub fn run(name: Option<String>) -> Report {
     let mut report = Report::new(Host::examine());
     match watch(move || open(name)) {
-        Ok(Ok((device, subject))) => {
+        Ok(Ok((device, subject, backend))) => {
             report.device = Some(subject);
+            report.backend = Some(backend.to_string());
             let mut runner = Runner { device, report: &mut report, hung: false };
             runner.transport::<Rc>();
             runner.transport::<Uc>();
             runner.transport::<Ud>();
             runner.window_bounds();
+            runner.direct(backend);
             report.conclude();
         }
         Ok(Err(error)) => report.error = Some(error.to_string()),
@@ -43,7 +46,7 @@ pub fn run(name: Option<String>) -> Report {
     report
 }
 
-fn open(name: Option<String>) -> qpair::Result<(Device, Subject)> {
+fn open(name: Option<String>) -> qpair::Result<(Device, Subject, Backend)> {
     let device: Device = name.as_deref().map_or_else(Device::open_default, Device::open)?;
     let subject = Subject {
         name: device.name().into(),
@@ -51,7 +54,8 @@ fn open(name: Option<String>) -> qpair::Result<(Device, Subject)> {
         port: PortFacts::of(&device, device.port())?,
         gid: GidFacts::of(&device.source_gid()?),
     };
-    Ok((device, subject))
+    let backend: Backend = device.backend()?;
+    Ok((device, subject, backend))
 }
 
 type Trial = fn(&Device) -> Tried<Found>;
@@ -117,7 +121,39 @@ impl Runner<'_> {
         self.report.protection.push(reply);
     }
 
-    fn ask(&mut self, kind: TransportKind, question: Question, trial: Trial) -> Reply {
+    /// Last, so that a fault in qpair's own entries cannot spoil what is found out about the device.
+    fn direct(&mut self, chosen: Backend) {
+        // Where it ought to work, the trials tell why it does not.
+        let is_due: bool =
+            self.report.device.as_ref().is_some_and(|it| {
+                it.identity.driver.as_ref().unwrap_or(&it.name).starts_with("mlx5")
+            });
+        if !is_due && self.run(|device| Ok(device.with_backend(Backend::Mlx5)?)).is_err() {
+            return;
+        }
+        let mut has_failed: bool = false;
+        for (kind, question, trial) in direct::TRIALS {
+            let mut reply: Reply = self.ask(kind, question, move |device| {
+                trial(&device.with_backend(Backend::Mlx5).map_err(Stop::lacking)?)
+            });
+            has_failed |= reply.grade == Grade::Wrong;
+            // Programs that do not choose it are not affected.
+            if chosen != Backend::Mlx5 && matches!(reply.grade, Grade::Wrong | Grade::NotRun) {
+                reply.grade = Grade::Warning;
+            }
+            self.report.direct.push(reply);
+        }
+        if has_failed {
+            self.report.host.warn("direct_backend", direct::WARNING);
+        }
+    }
+
+    fn ask(
+        &mut self,
+        kind: TransportKind,
+        question: Question,
+        trial: impl FnOnce(&Device) -> Tried<Found> + Send + 'static,
+    ) -> Reply {
         let (answer, grade, detail) = match self.run(trial) {
             Ok(Found { answer, grade, detail }) => (Some(answer), grade, detail),
             Err(stop) => (None, stop.grade(), Some(stop.detail)),

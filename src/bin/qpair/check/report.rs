@@ -19,6 +19,10 @@ pub struct Report {
     pub audit: Vec<Audit>,
     pub flush: Vec<Reply>,
     pub protection: Vec<Reply>,
+    /// The back end of all trials but those in `direct`.
+    pub backend: Option<String>,
+    /// The trials of the direct back end. Empty unless the driver is mlx5.
+    pub direct: Vec<Reply>,
     /// The transports for which the device made no queue pair.
     pub not_tried: Vec<String>,
 }
@@ -129,6 +133,14 @@ words! {
         Reuse "reuse after RESET",
         LastWqe "\"last WQE reached\" on an SRQ",
         WindowBounds "a peer stays within its window",
+        Messages "a message passes each way",
+        Inline "inline messages of every length",
+        Laps "rings and counters wrap around",
+        OneSided "writes, reads, lists and pages",
+        Atomics "atomics",
+        SharedReceives "a shared receive queue",
+        Sleep "a sleeper is woken each time",
+        Threads "threads share doorbell registers",
     }
     Answer {
         Yes "yes",
@@ -175,6 +187,8 @@ impl Report {
             audit: Vec::new(),
             flush: Vec::new(),
             protection: Vec::new(),
+            backend: None,
+            direct: Vec::new(),
             not_tried: Vec::new(),
         }
     }
@@ -185,9 +199,10 @@ impl Report {
             Traffic::Failed => (Grade::Wrong, &step.detail),
             _ => (step.outcome.grade(), &step.detail),
         });
+        let replies = self.flush.iter().chain(&self.protection).chain(&self.direct);
         let all: Vec<(Grade, &Option<String>)> = steps
             .chain(self.audit.iter().map(|audit| (audit.grade, &audit.detail)))
-            .chain(self.flush.iter().chain(&self.protection).map(|it| (it.grade, &it.detail)))
+            .chain(replies.map(|it| (it.grade, &it.detail)))
             .collect();
         let find = |wanted: Grade| all.iter().find(|(grade, _)| *grade == wanted);
 

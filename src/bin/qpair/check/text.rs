@@ -16,7 +16,13 @@ impl fmt::Display for Report {
         write_audit(f, &self.audit)?;
         write_replies(f, "Flush behaviour", &self.flush)?;
         write_replies(f, "Protection", &self.protection)?;
+        if !self.direct.is_empty() {
+            write_replies(f, "The direct back end (mlx5)", &self.direct)?;
+        }
         writeln!(f)?;
+        if let Some(backend) = self.backend.as_ref().filter(|_| !self.direct.is_empty()) {
+            writeln!(f, "The other trials used the back end {backend}.")?;
+        }
         if !self.not_tried.is_empty() {
             let transports: String = self.not_tried.join(" and ");
             writeln!(f, "Not tried: {transports}, for which the device made no queue pair.")?;

@@ -7,7 +7,7 @@ use serde::Serialize;
 
 #[derive(Serialize)]
 pub struct Identity {
-    driver: Option<String>,
+    pub driver: Option<String>,
     firmware: String,
     /// As text, since many JSON readers round numbers of 64 bits.
     guid: String,

@@ -25,6 +25,8 @@ pub enum Driver {
     SilentSqd,
     /// Refuses the INIT that follows a RESET, as irdma does.
     NoReuse,
+    /// Ignores each step to RTS on a thread that has used the direct back end.
+    DeafToDirect,
 }
 
 pub(crate) fn imitate_from_environment() {
@@ -36,6 +38,7 @@ pub(crate) fn imitate_from_environment() {
         Ok("qedr") => Driver::Qedr,
         Ok("silent-sqd") => Driver::SilentSqd,
         Ok("no-reuse") => Driver::NoReuse,
+        Ok("deaf-to-direct") => Driver::DeafToDirect,
         Ok(other) => panic!("QPAIR_IMITATE names no driver: {other}"),
         Err(_) => return,
     };
@@ -67,6 +70,10 @@ pub fn imitate(driver: Driver) -> Guard {
         Driver::Qedr => qedr::imitate(),
         Driver::SilentSqd => answer_sqd(0),
         Driver::NoReuse => refuse_init_after_reset(),
+        Driver::DeafToDirect => on_modify(|attr, mask, real| {
+            let is_ignored = attr.qp_state == IBV_QPS_RTS && crate::mlx5::IS_DIRECT.get();
+            if is_ignored { 0 } else { real(attr, mask) }
+        }),
     }
 }
 
