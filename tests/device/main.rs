@@ -15,6 +15,7 @@ mod cm;
 mod confirmation;
 mod cost;
 mod datagrams;
+mod direct;
 mod drivers;
 mod examples;
 mod failures;

@@ -14,7 +14,7 @@ macro_rules! needs {
     };
 }
 
-/// Something that a device may lack. rxe has all but SRD.
+/// Something that a device may lack. rxe has all but SRD and mlx5's doorbells.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Need {
     Rc,
@@ -38,6 +38,8 @@ pub enum Need {
     Discarding,
     /// The provider's own posts and polls, to interpose on, and raw queue pairs and resizing.
     Verbs,
+    /// A simulated mlx5 card that can trap its doorbells, to judge the direct back end on.
+    StrictMlx5,
     Cm,
     /// Traffic between two processes.
     SecondProcess,
@@ -52,6 +54,7 @@ pub enum Need {
 }
 
 const NO_SRD: &str = "the device has no SRD";
+const NO_STRICT_MLX5: &str = "the device is no simulated mlx5 card on x86-64";
 
 impl Need {
     /// Why the device does not meet it.
@@ -82,6 +85,11 @@ impl Need {
                 "the back end mlx5 passes by the provider's posts and polls, and has no raw queue \
                  pairs or resizing",
             ),
+            Self::StrictMlx5 => (
+                std::env::var("QPAIR_CARD").is_ok_and(|card| card.starts_with("mlx5"))
+                    && cfg!(target_arch = "x86_64"),
+                NO_STRICT_MLX5,
+            ),
             Self::Cm => (facts.cm, "rdma_cm cannot reach the port by a known address"),
             Self::SecondProcess => (facts.second_process, "QPAIR_SIM_FABRIC is not set"),
             Self::KernelDevice => (facts.in_kernel, "the kernel does not know a simulated card"),
@@ -107,7 +115,10 @@ pub fn runs_with(needs: &[Need]) -> bool {
 
 fn check(needs: &[Need], outcome: &str) -> bool {
     let Some(reason) = needs.iter().find_map(|need| need.missing()) else { return true };
-    assert!(!facts().is_rxe() || reason == NO_SRD, "on rxe nothing may be left out, but {reason}");
+    assert!(
+        !facts().is_rxe() || [NO_SRD, NO_STRICT_MLX5].contains(&reason),
+        "on rxe nothing may be left out, but {reason}"
+    );
     let thread = std::thread::current();
     let test = thread.name().expect("needs are stated on the test's own thread");
     // `scripts/test` reads this line. The harness would swallow it if it went through `eprintln!`.
