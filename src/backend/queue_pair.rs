@@ -73,13 +73,14 @@ impl ProviderQp {
     pub fn create_srd(
         around: &Surroundings,
         cap: ibv_qp_cap,
+        unsolicited_writes: bool,
         byte: Piece,
         registration: sys::Keep,
     ) -> Result<(Self, ibv_qp_cap), Errno> {
         around.require(Backend::Verbs)?;
         let features = sys::Efa::of(around.pd.parents()).ok_or(Errno(libc::EOPNOTSUPP))?.features;
         let parents = sys::QpParents { _named: Some(registration), ..around.parents() };
-        let (handle, granted) = sys::Qp::create_srd(&parents, cap)?;
+        let (handle, granted) = sys::Qp::create_srd(&parents, cap, unsolicited_writes)?;
         // SAFETY: it is an SRD queue pair. `way` is dropped before it, and `exclusively` is around
         // each modify and query.
         let srd = unsafe { efa::SrdQp::new(handle.as_ptr(), features, Piece { len: 0, ..byte }) };

@@ -32,6 +32,8 @@ struct Shares {
     leftover_bound: u64,
     /// How many queue pairs share each SRQ's reservation.
     srq_users: HashMap<SrqId, usize>,
+    /// It is for unsolicited writes alone.
+    is_dedicated: bool,
 }
 
 impl Shares {
@@ -52,6 +54,11 @@ impl Shares {
     }
 
     fn reserve(&mut self, entries: u64, capacity: u32, what: &str) -> Result<()> {
+        if self.is_dedicated {
+            return Err(Error::invalid(format!(
+                "the CQ is kept for unsolicited writes, which can overrun it. Give {what} another"
+            )));
+        }
         if !self.has_room(entries, capacity) {
             let taken = self.taken();
             let unpolled = self.leftover_bound;
@@ -108,7 +115,26 @@ impl Capacity {
     pub fn reserve(self: &Arc<Self>, entries: u64, what: &str) -> Result<Reservation> {
         let entries = if self.budget.is_some() { 0 } else { entries };
         lock(&self.shares).reserve(entries, self.entries(), what)?;
-        Ok(Reservation { capacity: self.clone(), entries, covered: Vec::new() })
+        let counts = self.budget.is_none();
+        Ok(Reservation { capacity: self.clone(), entries, covered: Vec::new(), counts })
+    }
+
+    /// Refuses every other reservation from now on. `None` if some queue has or may take entries.
+    pub fn dedicate(self: &Arc<Self>) -> Option<Reservation> {
+        let mut shares = lock(&self.shares);
+        let entries = self.entries();
+        shares.is_dedicated |= self.budget.is_none() && shares.has_room(entries.into(), entries);
+        let capacity = self.clone();
+        shares.is_dedicated.then(|| Reservation {
+            capacity,
+            entries: 0,
+            covered: Vec::new(),
+            counts: false,
+        })
+    }
+
+    pub fn is_dedicated(&self) -> bool {
+        lock(&self.shares).is_dedicated
     }
 
     /// Keeps up to `entries` from others, for completions that may be in the CQ unseen.
@@ -153,12 +179,13 @@ pub(crate) struct Reservation {
     entries: u64,
     /// The queues whose completions those entries are for.
     covered: Vec<InFlight>,
+    /// False on a dedicated CQ, and where a budget keeps counting what a queue has left.
+    counts: bool,
 }
 
 impl Reservation {
     pub(super) fn cover(&mut self, queue: InFlight) {
-        // A budget keeps counting what a dropped or reset queue has left.
-        if self.capacity.budget.is_none() {
+        if self.counts {
             self.covered.push(queue);
         }
     }
@@ -166,7 +193,8 @@ impl Reservation {
     /// Frees the entries for new queues, by finding other room for what the old ones left.
     pub(super) fn renew(&mut self) -> Result<()> {
         let mut shares = lock(&self.capacity.shares);
-        if !shares.has_room(total(&self.covered), self.capacity.entries()) {
+        let needed = total(&self.covered);
+        if !shares.is_dedicated && !shares.has_room(needed, self.capacity.entries()) {
             let message = "the CQ has no room for new requests beside those that RESET discarded. \
                 Poll it until it is empty, and try again";
             return Err(Error::new(ErrorKind::CqTooSmall, message));

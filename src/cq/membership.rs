@@ -22,6 +22,21 @@ impl CqHandle {
         self.0.capacity.reserve(entries, what)
     }
 
+    /// Keeps the whole CQ, for good, for completions that can overrun it.
+    pub(crate) fn reserve_for_unsolicited_writes(&self) -> Result<Reservation> {
+        let reservation = (!self.0.is_adopted).then(|| self.0.capacity.dedicate()).flatten();
+        reservation.ok_or_else(|| {
+            Error::invalid(
+                "unsolicited writes need a CQ of their own, since they can overrun it. Make one \
+                 with `create_cq`, and use it for no sends and no receives",
+            )
+        })
+    }
+
+    pub(crate) fn entries(&self) -> u32 {
+        self.0.capacity.entries()
+    }
+
     /// What its queues take from as they post, if it counts posts.
     pub(crate) fn budget(&self) -> Option<Arc<Budget>> {
         self.0.capacity.budget.clone()

@@ -1,4 +1,5 @@
-//! The completions of raw queue pairs, which stay in C's form.
+//! The completions that have no slot, and stay in C's form: those of raw queue pairs, and EFA's
+//! unsolicited writes.
 
 use std::collections::{BTreeSet, VecDeque};
 
@@ -18,6 +19,8 @@ pub(super) struct RawQps {
     backlog: VecDeque<(ibv_wc, Arrival)>,
     /// What `poll_raw` last lent out.
     lent: Vec<ibv_wc>,
+    /// A CQ has either these alone, or none of them.
+    are_unsolicited_writes: bool,
 }
 
 impl RawQps {
@@ -35,6 +38,7 @@ impl RawQps {
         let qp_num = cqe.queue().qp_num();
         if !self.has(qp_num) && cq.mailbox.remove_raw_qp(qp_num) {
             self.numbers.insert(qp_num);
+            self.are_unsolicited_writes = cq.capacity.is_dedicated();
         }
         if let Some(wc) = cqe.as_raw().filter(|_| self.has(qp_num) || cq.is_adopted) {
             self.backlog.push_back((*wc, cqe.arrival()));
@@ -55,8 +59,8 @@ impl RawQps {
     pub fn next_result(&mut self) -> Option<Completion> {
         let (wc, arrival) = self.backlog.pop_front()?;
         let outcome = Outcome { status: wc.status, vendor_error: wc.vendor_err, pages_done: 0 };
-        let mut done =
-            Completion::new(wc.wr_id, RequestKind::Raw, Memory::None, wc.qp_num, outcome);
+        let kind = if self.are_unsolicited_writes { RequestKind::Recv } else { RequestKind::Raw };
+        let mut done = Completion::new(wc.wr_id, kind, Memory::None, wc.qp_num, outcome);
         done.arrival = arrival;
         Some(done)
     }

@@ -23,6 +23,9 @@ pub(crate) enum Object {
 /// The kernel keeps a few objects of each kind for itself.
 const KERNEL_SHARE: usize = 16;
 
+const DOOMED: &str = ". One that was dropped with requests in flight may count until its CQs \
+    have been polled past its last result";
+
 const PAGES: &str = "EFA also limits the number of pages that are registered, in one region and \
     in all together. Huge pages need far fewer: see `Allocation::huge`";
 
@@ -94,7 +97,10 @@ impl Device {
         };
         let limit = format!("The {name} of {} is {most}, for all programs together", self.name());
         if held + KERNEL_SHARE.min(most as usize / 8) >= most as usize {
-            let text = format!("{limit}, and this process holds {held}. Drop or reuse some");
+            let mut text = format!("{limit}, and this process holds {held}. Drop or reuse some");
+            if matches!(object, Object::Qp(_)) {
+                text += DOOMED;
+            }
             return Error::diagnosed(what, errno, (ErrorKind::LimitExceeded, text));
         }
         let error = Error::os(what, errno);

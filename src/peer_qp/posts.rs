@@ -138,6 +138,28 @@ impl PeerQp {
         }
     }
 
+    /// Writes `pages`, each of which completes one of the peer's receives with `imm`; see
+    /// [`PageList::with_imm_on_each_page`].
+    #[inline]
+    pub fn write_pages_with_imm_on_each<K: RegionKind>(
+        &mut self,
+        tag: u64,
+        region: Region<K>,
+        remote: RemoteSlice,
+        pages: &[Page],
+        imm: u32,
+    ) -> Result<(), Refused<Region<K>>> {
+        match &mut self.0 {
+            Either::Rc(qp) => qp
+                .post_pages(tag, PageList::write(region, remote, pages).with_imm_on_each_page(imm)),
+            #[cfg(feature = "efa")]
+            Either::Srd(qp, peer) => {
+                let list = PageList::write_to(region, remote, pages, peer);
+                qp.post_pages(tag, list.with_imm_on_each_page(imm))
+            }
+        }
+    }
+
     /// Reads each of `pages` from `remote` into `region`, as one [`PageList`].
     #[inline]
     pub fn read_pages<K: RegionKind>(

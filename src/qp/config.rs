@@ -30,6 +30,7 @@ pub struct QpConfig {
     pub(crate) responder_depth: Option<u8>,
     pub(crate) recv_cq: Option<CqHandle>,
     pub(crate) srq: Option<Arc<SharedSrq>>,
+    pub(crate) unsolicited_writes: bool,
 }
 
 impl Default for QpConfig {
@@ -45,6 +46,7 @@ impl Default for QpConfig {
             responder_depth: None,
             recv_cq: None,
             srq: None,
+            unsolicited_writes: false,
         }
     }
 }
@@ -107,6 +109,21 @@ impl QpConfig {
         Self { recv_cq: Some(cq.as_ref().clone()), ..self }
     }
 
+    /// On SRD, lets a peer's write with an immediate complete on `cq` without a receive. It comes as
+    /// a [`Recv`](crate::RequestKind::Recv) with the tag 0 and no memory. **Both ends must set
+    /// this**, or such writes fail. Where the device lacks it, making the queue pair fails with
+    /// [`Unsupported`](crate::ErrorKind::Unsupported).
+    ///
+    /// Nothing then holds a peer back, so it can overrun `cq`, and EFA does not report that. No
+    /// request's result may be lost in that way. So the queue pair takes no receives, and `cq` is
+    /// from now on only for the unsolicited writes of any number of queue pairs. Make it as large as
+    /// the most immediates that your peers can have sent and you have not polled. After an overrun,
+    /// drop it with its queue pairs.
+    #[doc(alias = "EFADV_QP_FLAGS_UNSOLICITED_WRITE_RECV")]
+    pub fn unsolicited_writes(self, cq: &impl AsRef<CqHandle>) -> Self {
+        Self { unsolicited_writes: true, ..self.recv_cq(cq).recv_depth(0) }
+    }
+
     /// Takes receives from `srq`, in place of a receive queue. The config can then go to the
     /// thread that makes the queue pairs.
     pub fn srq(self, srq: &Srq) -> Self {
@@ -148,6 +165,9 @@ pub(super) fn check_config(
 ) -> Result<QpInfo> {
     if transport == TransportKind::Srd {
         super::srd::check(pd, raw)?;
+    }
+    if config.unsolicited_writes {
+        super::srd::check_unsolicited_writes(pd, transport, config.recv_depth)?;
     }
     let device = pd.device.info();
     let max_depth = device.max_qp_wr.min(MAX_DEPTH);

@@ -23,6 +23,7 @@ pub(crate) struct Plan {
     pub is_raw: bool,
     /// False for a C object that another library still owns.
     pub is_ours: bool,
+    pub unsolicited_writes: bool,
     pub info: QpInfo,
     /// In the CQ of the sends first, and of the receives last, which may be the same one.
     pub reservations: Vec<(CqHandle, Reservation)>,
@@ -127,7 +128,11 @@ impl Plan {
         let reserve = |cq: &CqHandle, entries: u64, what: &str| {
             cq.reserve(entries, is_raw, what).map(|reservation| (cq.clone(), reservation))
         };
-        let reservations = if send_cq.id() == recv_cq.id() {
+        let unsolicited_writes = config.unsolicited_writes;
+        let reservations = if unsolicited_writes {
+            let for_sends = reserve(&send_cq, sends, "its send queue")?;
+            vec![for_sends, (recv_cq.clone(), recv_cq.reserve_for_unsolicited_writes()?)]
+        } else if send_cq.id() == recv_cq.id() {
             vec![reserve(&send_cq, sends + receives, "this queue pair")?]
         } else {
             vec![
@@ -139,7 +144,16 @@ impl Plan {
             recv_cq.reserve_for_srq(srq.id, srq.depth).map(|share| (srq, share))
         };
         let srq = config.srq.map(share).transpose()?;
-        Ok(Self { pd: pd.clone(), transport, is_raw, is_ours: true, info, reservations, srq })
+        Ok(Self {
+            pd: pd.clone(),
+            transport,
+            is_raw,
+            is_ours: true,
+            unsolicited_writes,
+            info,
+            reservations,
+            srq,
+        })
     }
 
     pub fn surroundings(&self) -> Surroundings {
@@ -220,7 +234,12 @@ impl Plan {
             max_inline_data: info.max_inline,
         };
         if self.transport == TransportKind::Srd {
-            return super::srd::create(&self.pd, &self.surroundings(), cap);
+            return super::srd::create(
+                &self.pd,
+                &self.surroundings(),
+                cap,
+                self.unsolicited_writes,
+            );
         }
         ProviderQp::create(&self.surroundings(), self.transport.code(), cap)
     }

@@ -18,9 +18,19 @@ struct DeviceAttr {
 const CAN_READ: u32 = 1 << 0;
 const HAS_RNR_RETRY: u32 = 1 << 1;
 const CAN_WRITE: u32 = 1 << 3;
+const HAS_UNSOLICITED_WRITES: u32 = 1 << 4;
 
 /// `struct efadv_qp_init_attr`. All zeros ask for SRD, with no options.
-type QpOptions = [u64; 2];
+#[repr(C)]
+#[derive(Default)]
+struct QpOptions {
+    comp_mask: u64,
+    driver_qp_type: u32,
+    flags: u16,
+    unused: u16,
+}
+
+const WITH_UNSOLICITED_WRITES: u16 = 1 << 0;
 
 type QueryDevice = unsafe extern "C" fn(*mut ibv_context, *mut DeviceAttr, u32) -> c_int;
 type CreateQp = unsafe extern "C" fn(
@@ -38,6 +48,8 @@ pub(crate) struct SrdFeatures {
     /// The length of the longest read or write.
     pub max_rdma_size: u32,
     pub has_rnr_retry: bool,
+    /// A write with an immediate can complete without a receive.
+    pub unsolicited_writes: bool,
     /// libefa is from before rdma-core 50, so it may not know of writes that the device has.
     pub has_old_provider: bool,
 }
@@ -74,6 +86,7 @@ impl Efa {
             writes: attr.device_caps & CAN_WRITE != 0,
             max_rdma_size: attr.max_rdma_size,
             has_rnr_retry: attr.device_caps & HAS_RNR_RETRY != 0,
+            unsolicited_writes: attr.device_caps & HAS_UNSOLICITED_WRITES != 0,
             has_old_provider: symbol(c"efadv_query_mr", c"EFA_1.3").is_none(),
         };
         let skips_unused_cqs = symbol(c"efadv_query_cq", c"EFA_1.4").is_none();
@@ -88,6 +101,7 @@ impl Efa {
         &self,
         context: *mut ibv_context,
         attr: &mut ibv_qp_init_attr_ex,
+        unsolicited_writes: bool,
     ) -> *mut ibv_qp {
         let mut operations = IBV_QP_EX_WITH_SEND | IBV_QP_EX_WITH_SEND_WITH_IMM;
         if self.features.reads {
@@ -98,7 +112,8 @@ impl Efa {
         }
         attr.comp_mask |= IBV_QP_INIT_ATTR_SEND_OPS_FLAGS;
         attr.send_ops_flags = operations.into();
-        let mut options = QpOptions::default();
+        let flags = if unsolicited_writes { WITH_UNSOLICITED_WRITES } else { 0 };
+        let mut options = QpOptions { flags, ..QpOptions::default() };
         // SAFETY: passed on from the caller. The options have the length given.
         unsafe { (self.create_qp)(context, attr, &mut options, size_of::<QpOptions>() as u32) }
     }

@@ -44,13 +44,17 @@ impl Qp {
     }
 
     /// As `create`, for an extended queue pair of the transport SRD.
-    pub fn create_srd(parents: &QpParents, cap: ibv_qp_cap) -> Result<(Self, ibv_qp_cap), Errno> {
+    pub fn create_srd(
+        parents: &QpParents,
+        cap: ibv_qp_cap,
+        unsolicited_writes: bool,
+    ) -> Result<(Self, ibv_qp_cap), Errno> {
         let context = parents.pd.parents();
         let provider = Efa::of(context).ok_or(Errno(libc::EOPNOTSUPP))?;
         // SAFETY: this is a constructor of queue pairs, and gets the context that it belongs to.
         unsafe {
             Self::create_with(parents, IBV_QPT_DRIVER, cap, |attr| {
-                provider.create_qp(context.as_ptr(), attr)
+                provider.create_qp(context.as_ptr(), attr, unsolicited_writes)
             })
         }
     }

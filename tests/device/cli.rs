@@ -80,7 +80,8 @@ fn assert_steps(report: &Value, sqd: &str) {
             _ => "confirmed",
         };
         assert_eq!(step["outcome"], expected, "{step}");
-        let traffic = if expected == "confirmed" { "passed" } else { "not_tried" };
+        let has_traffic = step["to"] != "ERR" || flushes_in_error();
+        let traffic = if expected == "confirmed" && has_traffic { "passed" } else { "not_tried" };
         assert_eq!(step["traffic"], traffic, "{step}");
     }
 }
@@ -201,7 +202,12 @@ fn check_confirms_every_step_that_can_be_reached() {
     assert_eq!(rows(&report["flush"]).count(), 9);
     for found in rows(&report["flush"]).filter(|found| is_of_the_device(found)) {
         let answers: &[&str] = match found["question"].as_str().unwrap() {
-            "all_returned" => &["yes"],
+            "all_returned" if flushes_in_error() => &["yes"],
+            "all_returned" => {
+                assert_eq!(found["grade"], "quirk");
+                assert_mentions(&found["detail"], &["only when their queue pair is destroyed"]);
+                &["no"]
+            }
             "reuse" | "late_receive" | "last_wqe" if !facts().is_rxe() => &["yes", "no", "refused"],
             "reuse" => &["yes"],
             "order" => &["sends_first", "receives_first", "mixed"],

@@ -168,6 +168,11 @@ fn a_reset_that_only_the_query_claims_frees_nothing() {
             init.is_ok()
                 || !facts().is_rxe() && init.as_ref().unwrap_err().kind() == ErrorKind::Busy
         );
+        if !flushes_in_error() {
+            rig.assert_quiet();
+            drop(init);
+            return assert!(status(&rig.next()).is_flush());
+        }
         let expected =
             if has(Need::Discarding) { Status::Discarded } else { Status::FlushRequested };
         assert_eq!(status(&rig.next()), expected);

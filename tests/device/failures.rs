@@ -71,7 +71,14 @@ fn err_flushes_every_receive_in_order() {
         let mut rig = Rig::new();
         let ((mut a, _b), pool) = (rig.pair_of::<T>(), rig.pd.alloc_pool(20, 8).unwrap());
         (0..20).for_each(|tag| a.post_recv(tag, pool.take().unwrap()).unwrap());
-        a.into_error().unwrap().wait_flushed(&mut rig.cq, PATIENCE).unwrap();
+        let mut a = a.into_error().unwrap();
+        if !flushes_in_error() {
+            assert_mentions(&a.wait_flushed(&mut rig.cq, BRIEFLY).unwrap_err(), &["Dropping"]);
+            drop(a);
+            assert!(rig.take::<20>().iter().all(|done| status(done).is_flush()));
+            return assert_eq!(pool.available(), 20);
+        }
+        a.wait_flushed(&mut rig.cq, PATIENCE).unwrap();
         for tag in 0..20 {
             assert_eq!(
                 outcome(&rig.next()),

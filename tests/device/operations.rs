@@ -214,3 +214,18 @@ fn one_thread_makes_queue_pairs_and_posts_while_another_polls() {
     }
     for_each_transport!(check() of Rc, Ud);
 }
+
+/// rxe adds up a receive's pieces in 32 bits, which would leave this one no room.
+#[test]
+fn a_receive_whose_pieces_add_up_to_4_gib_takes_a_message() {
+    needs!(Rc);
+    let mut rig = Rig::new();
+    let pieces: u32 = if facts().device.max_sge >= 32 { 32 } else { 16 };
+    let config = QpConfig::default().recv_depth(1).max_recv_sge(pieces);
+    let (mut a, mut b) = rig.pair_with::<Rc>(QpConfig::default(), config);
+    let region = rig.exposed((4 << 30) / pieces as usize);
+    b.post_recv(1, (0..pieces).fold(SgList::new(), |list, _| list.with(region.clone()))).unwrap();
+    a.post_send(2, b"small").unwrap();
+    assert_eq!(rig.succeed::<2>()[0].result().unwrap().byte_len(), 5);
+    assert_eq!(region.slice(..5).unwrap().to_vec(), b"small");
+}

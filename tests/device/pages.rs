@@ -204,3 +204,15 @@ fn a_list_allocates_nothing_once_warm() {
     (0..20).for_each(|_| round());
     assert_eq!(heap::allocations(), before);
 }
+
+#[test]
+fn a_list_of_reads_takes_no_immediates() {
+    needs!(Rc);
+    let rig = Rig::new();
+    let (mut a, _b) = rig.pair();
+    let region = rig.exposed(16);
+    let pages = [Page::new(0, 8, 8)];
+    let list = PageList::read(region.clone(), region.remote(), &pages).with_imm_on_each_page(1);
+    assert_mentions(&a.post_pages(0, list).unwrap_err(), &["immediate"]);
+    assert_eq!(a.pending_sends(), 0);
+}

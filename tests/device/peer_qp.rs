@@ -98,6 +98,28 @@ fn writes_and_page_lists_land_before_their_immediates() {
 }
 
 #[test]
+fn an_immediate_on_each_page_lets_the_peer_count_them() {
+    if !has_transport() || !can(Need::SrdWrite) {
+        return;
+    }
+    let [mut a, mut b] = ends_with(|setup| setup);
+    let source = a.exposed(b"abcdef", Access::NONE);
+    let target = b.exposed(b"......", Access::WRITE);
+    let pages = [Page::new(0, 5, 1), Page::new(1, 3, 2), Page::new(3, 0, 3)];
+    (0..4).for_each(|tag| b.qp.post_recv(tag, ()).unwrap());
+    a.qp.write_pages_with_imm_on_each(1, source.clone(), target.remote(), &pages, 7).unwrap();
+    // No page waits for the sender's poll. Each tells its own length.
+    let mut told = b.rig.succeed::<3>().map(|done| done.result().unwrap());
+    told.sort_by_key(Success::byte_len);
+    assert_eq!(told.map(|page| (page.byte_len(), page.imm())), [1, 2, 3].map(|len| (len, Some(7))));
+    assert_eq!(target.to_vec(), b"defbca");
+
+    a.qp.write_pages_with_imm_on_each(2, source, target.remote(), &[], 8).unwrap();
+    assert_eq!(a.rig.succeed::<2>().map(|done| done.tag()), [1, 2]);
+    b.rig.assert_quiet();
+}
+
+#[test]
 fn reads_and_lists_of_reads_bring_the_peers_bytes() {
     if !has_transport() || !can(Need::SrdRead) {
         return;

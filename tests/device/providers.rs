@@ -8,6 +8,7 @@ mod check;
 mod completions;
 mod efa;
 mod efa_refusals;
+mod efa_teardown;
 mod imitated;
 mod mlx5;
 mod qedr;

@@ -46,10 +46,15 @@ impl Core {
         let unpolled = self.queues.pending_sends() + self.queues.pending_receives();
         if self.quirks().reset_needs_empty_queues && unpolled > 0 {
             self.stop()?;
+            let remedy = if self.quirks().may_never_flush {
+                "call `wait_flushed` and try again. This card may give them back only when the \
+                 queue pair is destroyed: then drop it and make another"
+            } else {
+                "call `wait_flushed` and try again, or drop it, which gives their memory back too"
+            };
             let message = format!(
                 "{unpolled} of its requests have no result yet, and a RESET now would corrupt this \
-                 driver's record of them. It was moved to ERR: call `wait_flushed` and try again, \
-                 or drop it, which gives their memory back too"
+                 driver's record of them. It was moved to ERR: {remedy}"
             );
             return Err(Error::new(ErrorKind::Busy, message).into());
         }

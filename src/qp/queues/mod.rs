@@ -40,6 +40,8 @@ struct Shape {
     granted_send_sge: u32,
     has_srq: bool,
     is_raw: bool,
+    /// Its receive CQ gets completions that stand for no request.
+    unsolicited_writes: bool,
     /// False while the C object is still its former owner's.
     is_ours: bool,
 }
@@ -62,7 +64,8 @@ impl DerefMut for Queues {
 
 impl Queues {
     pub(super) fn new(handle: ProviderQp, plan: Plan, granted_send_sge: u32) -> Self {
-        let Plan { pd, transport, is_raw, is_ours, info, reservations, srq } = plan;
+        let Plan { pd, transport, is_raw, is_ours, unsolicited_writes, info, reservations, srq } =
+            plan;
         let device = pd.device.clone();
         let qp_num = handle.number();
         let own_rdma_limit = handle.own_rdma_limit();
@@ -109,7 +112,16 @@ impl Queues {
         }
         let send_cq = memberships[0].cq().clone();
         work.on_stall(move || send_cq.report_stall());
-        let shape = Shape { device, qp_num, sizes, granted_send_sge, has_srq, is_raw, is_ours };
+        let shape = Shape {
+            device,
+            qp_num,
+            sizes,
+            granted_send_sge,
+            has_srq,
+            is_raw,
+            unsolicited_writes,
+            is_ours,
+        };
         Self { work, memberships, signals, is_open: false, srq_use: None, shape }
     }
 
@@ -138,6 +150,11 @@ impl Queues {
                 self.memberships[last].add_queue(reader);
             }
             self.memberships[0].add_queue(Reader::new(sends, self.signals.clone(), None, None));
+        }
+        if self.shape.unsolicited_writes {
+            // Like a raw queue's, these completions have no slots, and nobody knows how many come.
+            let most = self.recv_cq().entries();
+            self.memberships[last].add_raw_queue(most);
         }
         if self.shape.device.quirks().strands_late_requests {
             self.work.close_on_failure(&self.signals);
@@ -207,7 +224,8 @@ impl Queues {
     }
 
     pub(super) fn may_have_completions(&self) -> bool {
-        (self.is_open && self.shape.is_raw) || self.pending_sends() + self.pending_receives() > 0
+        let has_unseen = self.shape.is_raw || self.shape.unsolicited_writes;
+        (self.is_open && has_unseen) || self.pending_sends() + self.pending_receives() > 0
     }
 
     #[cfg(feature = "cm")]

@@ -27,9 +27,11 @@ fn every_kind_of_memory_passes_its_options_on() {
     pd.expose_with(memory(), config).unwrap().register_with(&other, Access::NONE).unwrap();
     pd.register_read_only_with(memory(), config).unwrap();
     Pool::with_config(memory(), 64, &[&pd, &other], config).unwrap();
-    let mut backing = memory();
+    // As a GPU's allocation, it starts at a multiple of 64 KiB.
+    let mut backing = Allocation::new(128 << 10).unwrap();
+    let start = backing.as_mut_ptr().map_addr(|address| address.next_multiple_of(64 << 10));
     // SAFETY: the backing is the owner, and nothing refers to it.
-    unsafe { pd.register_device_pointer(backing.as_mut_ptr(), 8192, config, backing) }.unwrap();
+    unsafe { pd.register_device_pointer(start, 8192, config, backing) }.unwrap();
     assert_eq!(seen.take(), [(HIGH, true); 6]);
 
     let region = pd.expose_with(memory(), MrConfig::default().relaxed_ordering(true)).unwrap();

@@ -30,7 +30,14 @@ fn one_call_leads_from_any_state_to_init_and_every_result_comes() {
                 field.fail().unwrap();
                 assert_mentions(&field.as_state::<Rts>().unwrap_err(), &["in RTS", "is in ERR"]);
             }
-            field.recycle([&mut rig.cq], PATIENCE).unwrap();
+            if flushes_in_error() {
+                field.recycle([&mut rig.cq], PATIENCE).unwrap();
+            } else {
+                let busy = field.recycle([&mut rig.cq], BRIEFLY).unwrap_err();
+                assert_eq!(busy.kind(), ErrorKind::Busy);
+                assert_mentions(&busy, &["only when", "drop it and make another"]);
+                field = rig.init::<T>(QpConfig::default()).into();
+            }
             assert!(status(&rig.next()).is_flush());
         }
         assert_usable(&mut rig, &mut field);
@@ -44,14 +51,15 @@ fn recycling_needs_no_spare_room_in_the_cq_and_takes_attributes() {
     let mut field = AnyQp::from(rig.init::<Ud>(QpConfig::default().send_depth(4).recv_depth(4)));
     let (qkey, start) = (QKey::new(77).unwrap(), Instant::now());
     // With no time to wait for the flush, some rounds have to be repeated.
+    let receives = if flushes_in_error() { 4 } else { 0 };
     for timeout in [PATIENCE, Duration::ZERO] {
-        (0..4).for_each(|tag| field.as_state::<Init>().unwrap().post_recv(tag, ()).unwrap());
+        (0..receives).for_each(|tag| field.as_state::<Init>().unwrap().post_recv(tag, ()).unwrap());
         field.advance(|qp: Qp<Init, Ud>| qp.into_rtr()?.into_rts()).unwrap();
         while let Err(early) = field.recycle_with([&mut rig.cq], timeout, Attrs::new().qkey(qkey)) {
             assert!(start.elapsed() < PATIENCE && timeout.is_zero(), "{early}");
         }
         assert_eq!(field.endpoint().unwrap().qkey(), qkey);
-        assert_eq!(rig.take::<4>().map(|done| done.tag()), [0, 1, 2, 3]);
+        (0..receives).for_each(|tag| assert_eq!(rig.next().tag(), tag));
     }
 }
 
@@ -122,8 +130,14 @@ fn a_typed_queue_pair_fails_in_place_and_its_poster_waits_for_the_poller() {
         qp.wait_polled(PATIENCE).unwrap();
         assert_eq!((qp.pending_sends(), qp.pending_receives()), (0, 1));
         qp.fail().unwrap();
-        qp.wait_polled(PATIENCE).unwrap();
-        assert_eq!((qp.query_state().unwrap(), qp.pending_receives()), (QpState::Errored, 0));
+        assert_eq!(qp.query_state().unwrap(), QpState::Errored);
+        if flushes_in_error() {
+            qp.wait_polled(PATIENCE).unwrap();
+            assert_eq!(qp.pending_receives(), 0);
+        } else {
+            assert_mentions(&qp.wait_polled(BRIEFLY).unwrap_err(), &["1 receives", "Dropping"]);
+            drop(qp);
+        }
         assert_eq!(poller.join().unwrap().0.map(|done| done.result().is_ok()), [true, true, false]);
     }
     for_each_transport!(check() of Rc, Ud);

@@ -73,7 +73,11 @@ fn a_refused_address_handle_names_the_availability_zone() {
     let qp = efa().datagram(QpConfig::default());
     let _card = interpose::fail("ibv_create_ah", libc::EINVAL);
     let error = qp.address_handle(&qp.endpoint()).unwrap_err();
-    assert_mentions(&error, &["availability zone", &qp.endpoint().gid().to_string()]);
+    assert_mentions(&error, &["availability zone"]);
+    // A path within an InfiniBand subnet has no GID.
+    if facts().port.lid == 0 {
+        assert_mentions(&error, &[&qp.endpoint().gid().to_string()]);
+    }
 }
 
 #[test]

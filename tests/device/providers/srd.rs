@@ -5,6 +5,7 @@ mod lives;
 mod pages;
 mod states;
 mod traffic;
+mod unsolicited;
 
 use std::process::Command;
 

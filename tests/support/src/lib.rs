@@ -1,6 +1,7 @@
 //! What qpair's test programs share.
 
 pub mod copy_log;
+mod flush;
 pub mod heap;
 pub mod kv_server;
 mod link;
@@ -13,6 +14,7 @@ mod rig;
 pub mod scratch;
 pub mod table;
 
+pub use flush::flushes_in_error;
 pub use link::{Link, Way, way};
 pub use needs::{Need, has, runs_with};
 pub use probe::{Facts, facts};

@@ -1,9 +1,10 @@
 //! What becomes of requests when a queue pair fails.
 
+use std::sync::OnceLock;
 use std::time::{Duration, Instant};
 
 use qpair::{AnyQp, Completion, Device, ErrorKind, Errored, Event, Events, Qp, QpState, Rc};
-use qpair::{RequestKind, Rts, Srq, SrqConfig, TransportKind};
+use qpair::{RequestKind, Rts, Srq, SrqConfig, TransportKind, Ud};
 
 use super::found::Found;
 use super::report::{Answer, Grade, Outcome};
@@ -16,6 +17,29 @@ use super::wire::Wire;
 /// For what some drivers never deliver.
 const A_WHILE: Duration = Duration::from_secs(1);
 const REQUESTS: u64 = 3;
+
+pub const FLUSHES_LATE: &str = "this card gives requests back only when their queue pair is \
+    destroyed. Drop a queue pair to stop it, and do not reset one that has requests";
+
+/// Whether it is an EFA card that does not flush in ERR. AWS's sources allow for both kinds, and
+/// any other device must flush there.
+pub fn flushes_only_at_destroy(device: &Device) -> bool {
+    const EFA: u32 = 0x1d0f;
+    static ANSWER: OnceLock<bool> = OnceLock::new();
+    let ask = || -> Tried<bool> {
+        let mut rig: Rig<Ud> = Rig::new(device)?;
+        let mut qp: Qp<Rts, Ud> = rig.ready()?;
+        qp.post_recv(0, rig.pd.alloc(LEN)?)?;
+        let qp: Qp<Errored, Ud> = moved(QpState::Rts, qp.into_error())?;
+        if next(&mut rig.cq, 2 * A_WHILE)?.is_some() {
+            return Ok(false);
+        }
+        drop(qp);
+        collect(&mut rig.cq, 1).map(|_| true)
+    };
+    // If this trial fails, so do those that ask for it, and they say why.
+    device.info().vendor_id == EFA && *ANSWER.get_or_init(|| ask().unwrap_or(false))
+}
 
 /// Moves a queue pair with outstanding requests to ERR, and gives their results. Only RC can hold
 /// sends back, by a peer without receives.
@@ -34,6 +58,9 @@ fn flush<T: Wire>(rig: &mut Rig<T>) -> Tried<(Qp<Errored, T>, Vec<Completion>)> 
 }
 
 pub fn all_returned<T: Wire>(device: &Device) -> Tried<Found> {
+    if T::KIND == TransportKind::Ud && flushes_only_at_destroy(device) {
+        return Ok(Found::quirk(Answer::No, FLUSHES_LATE));
+    }
     Found::unless_wrong(flush::<T>(&mut Rig::new(device)?).and_then(|(_, all)| {
         // The first send may have run out of retries just before.
         let expected = |done: &Completion| -> bool {

@@ -3,6 +3,7 @@
 use qpair::QpState::{self, Errored, Init, Reset, Rtr, Rts, Sqd, Sqe};
 use qpair::{AnyQp, Device, TransportKind};
 
+use super::flush::{FLUSHES_LATE, flushes_only_at_destroy};
 use super::report::{Grade, Outcome, Traffic};
 use super::rig::{Rig, config};
 use super::stop::{Stop, Tried};
@@ -77,6 +78,9 @@ fn exercise<T: Wire>(rig: &mut Rig<T>, qp: AnyQp<T>, changed: bool) -> Tried {
         AnyQp::Sqd(mut qp) => {
             qp.wait_drained(patience())?;
             rig.receive(&mut qp, changed)
+        }
+        AnyQp::Errored(_) if flushes_only_at_destroy(rig.pd.device()) => {
+            Err(Stop::new(Outcome::NotReachable, FLUSHES_LATE))
         }
         // Bound, since dropping it would give the receive back as well.
         AnyQp::Errored(_qp) => match collect(&mut rig.cq, 1)?.iter().find(|done| !is_flush(done)) {

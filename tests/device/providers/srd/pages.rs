@@ -261,3 +261,36 @@ fn a_cancelled_list_comes_back_once() {
     rig.assert_quiet();
     ours.deregister().unwrap();
 }
+
+#[test]
+fn lists_that_wait_for_a_peers_receives_keep_one_place_each() {
+    needs!(SrdWrite);
+    const DEPTH: usize = 16;
+    let [mut a, stalled] = ends_with(QpConfig::default().send_depth(DEPTH as u32));
+    let [_, mut other] = ends();
+    other.to_peer = other.qp.address_handle(&a.qp.endpoint()).unwrap();
+    let to_other = a.qp.address_handle(&other.qp.endpoint()).unwrap();
+    let ours = a.exposed(&pattern(DEPTH * PAGE), Access::NONE);
+    let [theirs, others] =
+        [&stalled, &other].map(|end| end.exposed(&[0; DEPTH * PAGE], Access::WRITE));
+    let half = reversed(DEPTH / 2, PAGE);
+    for tag in 0..2 {
+        let list = PageList::write_to_with_imm(ours.clone(), theirs.remote(), &half, &a.to_peer, 0);
+        a.qp.post_pages(tag, list).unwrap();
+    }
+
+    let rest = reversed(DEPTH - 2, PAGE);
+    let start = std::time::Instant::now();
+    let list = || PageList::write_to_with_imm(ours.clone(), others.remote(), &rest, &to_other, 9);
+    other.qp.post_recv(0, ()).unwrap();
+    while let Err(full) = a.qp.post_pages(2, list()) {
+        assert!(*full.reason() == PostError::QueueFull && start.elapsed() < PATIENCE, "{full}");
+        assert!(a.rig.cq.poll().unwrap().is_none());
+    }
+    assert_eq!(a.rig.succeed::<1>()[0].tag(), 2);
+    assert_eq!(other.rig.next().result().unwrap().imm(), Some(9));
+
+    let mut stalled = stalled;
+    (0..2).for_each(|tag| stalled.qp.post_recv(tag, ()).unwrap());
+    assert_eq!(a.rig.succeed::<2>().map(|done| done.tag()), [0, 1]);
+}
