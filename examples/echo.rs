@@ -18,7 +18,8 @@ async fn main() -> Result<(), Box<dyn std::error::Error>> {
     match words.iter().map(String::as_str).collect::<Vec<_>>()[..] {
         [] => {
             let driver = Driver::new(&qpair::Device::open_default()?.alloc_pd()?)?;
-            let (config, (a, b)) = (Config::default(), io::duplex(1024));
+            let config = Config::default();
+            let (a, b) = io::duplex(1024);
             let (client, server) = tokio::try_join!(
                 Stream::over(&driver, a, &config),
                 Stream::over(&driver, b, &config)

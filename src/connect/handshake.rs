@@ -1,10 +1,11 @@
-//! The handshake's messages on a byte stream. `docs/formats.md` has the protocol.
+//! The handshake as a state machine: bytes and outcomes in, actions out. `docs/formats.md` has the
+//! protocol, and `stream` and `tokio_stream` carry out the actions.
 
-use std::io::{self, Read, Write};
+use std::io;
 
 use crate::error::{Error, ErrorKind, Result};
 use crate::kinds::Cause;
-use crate::qp::{Core, Failure, Step};
+use crate::qp::{Failure, Step};
 use crate::sys::Errno;
 use crate::values::Endpoint;
 use crate::values::encoding::{check_version, malformed};
@@ -12,6 +13,7 @@ use crate::values::encoding::{check_version, malformed};
 const WHAT: &str = "qpair handshake";
 const MAGIC: &[u8] = b"qphs";
 const VERSION: u8 = 1;
+const HEADER: usize = 8;
 const MAX_BODY: usize = 2048;
 
 const HELLO: u8 = 1;
@@ -19,13 +21,13 @@ const READY: u8 = 2;
 const REFUSED: u8 = 3;
 
 /// What each side tells the other first.
-pub(super) struct Hello {
+pub(super) struct Introduction {
     pub endpoint: Endpoint,
     /// 0 if that side chose none.
     pub traffic_class: u8,
 }
 
-impl Hello {
+impl Introduction {
     /// The endpoint's spare byte, which the first release sends as 0 and ignores.
     const CLASS_OFFSET: usize = 27;
 
@@ -43,92 +45,130 @@ impl Hello {
     }
 }
 
-/// Trades `ours` for the peer's hello, takes the `steps` with that, and trades their outcomes.
-pub(super) fn shake_hands<R>(
-    core: &mut Core,
-    ours: Hello,
-    mut stream: impl Read + Write,
-    steps: impl FnOnce(&mut Core, &Hello) -> Step<R>,
-) -> Step<R> {
-    let name = core.to_string();
-    let broken = |error: Error| Failure {
-        cause: Cause::Connection,
-        error: error.context(format_args!("cannot connect {name}")),
-    };
+/// What the caller must do next. Each names the method that takes its outcome.
+pub(super) enum Duty<R> {
+    /// Write all of it, and flush: `written`.
+    Write(Vec<u8>),
+    /// Read at most so many bytes: `read`.
+    Read(usize),
+    /// Take the queue pair to RTS toward this peer: `stepped`.
+    TakeSteps(Introduction),
+    Finish(Step<R>),
+}
 
-    // A peer that has closed already may have left its reason, so reading comes before judging.
-    let sent = send(&mut stream, HELLO, &ours.to_bytes());
-    let hello = receive(&mut stream, HELLO).and_then(|hello| sent.map(|()| hello));
-    let framed = hello.is_ok();
-    let outcome = hello
-        .and_then(|bytes| Hello::from_bytes(&bytes))
-        .map_err(broken)
-        .and_then(|peer| steps(core, &peer));
+/// Two rounds, in each of which both sides write and then read: hellos, and then verdicts.
+/// `R` is what the steps make.
+pub(super) struct StreamHandshake<R> {
+    /// The queue pair's, for errors.
+    name: String,
+    /// `None` in the first round.
+    verdict: Option<Step<R>>,
+    /// The peer's hello ended where it said, so a verdict can be told from it.
+    is_in_step: bool,
+    /// A peer that has closed already may have left its reason, so this waits for the read.
+    failed_write: Option<Error>,
+    frame: Vec<u8>,
+}
 
-    match outcome {
-        Ok(made) => {
-            let sent = send(&mut stream, READY, &[]);
-            receive(&mut stream, READY).and(sent).map(|()| made).map_err(broken)
+impl<R> StreamHandshake<R> {
+    pub fn start(name: String, ours: &Introduction) -> (Self, Duty<R>) {
+        let handshake =
+            Self { name, verdict: None, is_in_step: false, failed_write: None, frame: Vec::new() };
+        (handshake, Duty::Write(frame(HELLO, &ours.to_bytes())))
+    }
+
+    pub fn written(&mut self, outcome: io::Result<()>) -> Duty<R> {
+        // After a refusal of ours, reading only keeps the stream in step for another try.
+        let is_futile = outcome.is_err() || !self.is_in_step;
+        if let Some(refusal) = self.verdict.take_if(|verdict| verdict.is_err() && is_futile) {
+            return Duty::Finish(refusal);
         }
-        Err(failure) => {
-            let reason = failure.error.to_string();
-            // Our own failure is the one to report. Reading the peer's verdict keeps the stream in
-            // step for another try.
-            if send(&mut stream, REFUSED, &reason.as_bytes()[..reason.len().min(MAX_BODY)]).is_ok()
-                && framed
-            {
-                let _ = receive(&mut stream, READY);
+        self.failed_write = outcome.err().map(stream_failed);
+        Duty::Read(HEADER)
+    }
+
+    /// No bytes are the end of the stream.
+    pub fn read(&mut self, outcome: io::Result<&[u8]>) -> Duty<R> {
+        let expected = if self.verdict.is_none() { HELLO } else { READY };
+        let missing = match outcome {
+            Ok([]) => Err(stream_failed(io::ErrorKind::UnexpectedEof.into())),
+            Err(error) => Err(stream_failed(error)),
+            Ok(bytes) => {
+                self.frame.extend_from_slice(bytes);
+                count_missing(&self.frame, expected)
             }
-            Err(failure)
+        };
+        let body = match missing {
+            Ok(more @ 1..) => return Duty::Read(more),
+            complete => complete.and_then(|_| body_of(std::mem::take(&mut self.frame))),
+        };
+        let body = body.and_then(|body| self.failed_write.take().map_or(Ok(body), Err));
+        if let Some(verdict) = self.verdict.take() {
+            // Our own failure is the one to report.
+            let peers = body.map_err(|error| self.broken(error));
+            return Duty::Finish(verdict.and_then(|made| peers.map(|_| made)));
         }
+        self.is_in_step = body.is_ok();
+        match body.and_then(|bytes| Introduction::from_bytes(&bytes)) {
+            Ok(peer) => Duty::TakeSteps(peer),
+            Err(error) => self.stepped(Err(self.broken(error))),
+        }
+    }
+
+    pub fn stepped(&mut self, outcome: Step<R>) -> Duty<R> {
+        match self.verdict.insert(outcome) {
+            Ok(_) => Duty::Write(frame(READY, &[])),
+            Err(failure) => {
+                let mut reason = failure.error.to_string();
+                while reason.len() > MAX_BODY {
+                    reason.pop();
+                }
+                Duty::Write(frame(REFUSED, reason.as_bytes()))
+            }
+        }
+    }
+
+    fn broken(&self, error: Error) -> Failure {
+        let error = error.context(format_args!("cannot connect {}", self.name));
+        Failure { cause: Cause::Connection, error }
     }
 }
 
-fn send(stream: &mut impl Write, kind: u8, body: &[u8]) -> Result<()> {
-    let frame = [MAGIC, &[VERSION, kind], &(body.len() as u16).to_be_bytes(), body].concat();
-    stream.write_all(&frame).and_then(|()| stream.flush()).map_err(stream_failed)
+fn frame(kind: u8, body: &[u8]) -> Vec<u8> {
+    [MAGIC, &[VERSION, kind], &(body.len() as u16).to_be_bytes(), body].concat()
 }
 
-/// Judges each field as it arrives, so that a foreign peer need not send more to be found out.
-fn receive(stream: &mut impl Read, expected: u8) -> Result<Vec<u8>> {
-    let mut byte = || {
-        let mut byte = [0];
-        stream.read_exact(&mut byte).map(|()| byte[0]).map_err(stream_failed)
-    };
-    for (at, &known) in MAGIC.iter().enumerate() {
-        let found = byte()?;
-        if found != known {
-            let start = [&MAGIC[..at], &[found]].concat();
-            let why = format!(
-                "the peer speaks another protocol, which starts with \"{}\". Check its address and port",
-                start.escape_ascii()
-            );
-            return Err(malformed(WHAT, why));
-        }
+/// How many more bytes this `start` of a frame needs. It judges each field as it arrives, so that
+/// a foreign peer need not send more to be found out.
+fn count_missing(start: &[u8], expected: u8) -> Result<usize> {
+    if let Some(at) = start.iter().zip(MAGIC).position(|(found, known)| found != known) {
+        let why = format!(
+            "the peer speaks another protocol, which starts with \"{}\". Check its address and port",
+            start[..=at].escape_ascii()
+        );
+        return Err(malformed(WHAT, why));
     }
-    check_version(WHAT, byte()?, VERSION)?;
-    let kind = byte()?;
-    if kind != expected && kind != REFUSED {
+    start.get(4).map_or(Ok(()), |&version| check_version(WHAT, version, VERSION))?;
+    if let Some(kind) = start.get(5).filter(|kind| ![expected, REFUSED].contains(kind)) {
         return Err(malformed(WHAT, format_args!("message {kind} came in place of {expected}")));
     }
-    let len = usize::from(u16::from_be_bytes([byte()?, byte()?]));
+    let Some(&[high, low]) = start.get(6..HEADER) else { return Ok(HEADER - start.len()) };
+    let len = usize::from(u16::from_be_bytes([high, low]));
     if len > MAX_BODY {
-        return Err(malformed(
-            WHAT,
-            format_args!("a message of {len} bytes is over the limit of {MAX_BODY}"),
-        ));
+        let why = format!("a message of {len} bytes is over the limit of {MAX_BODY}");
+        return Err(malformed(WHAT, why));
     }
-    let mut body = vec![0; len];
-    stream.read_exact(&mut body).map_err(stream_failed)?;
-    if kind == REFUSED {
-        // The text is the peer's, and may end up on a terminal.
-        let reason = String::from_utf8_lossy(&body).replace(char::is_control, " ");
-        return Err(Error::new(
-            ErrorKind::Rejected,
-            format!("the peer refused, saying: \"{reason}\""),
-        ));
+    Ok(HEADER + len - start.len())
+}
+
+fn body_of(mut frame: Vec<u8>) -> Result<Vec<u8>> {
+    let body = frame.split_off(HEADER);
+    if frame[5] != REFUSED {
+        return Ok(body);
     }
-    Ok(body)
+    // The text is the peer's, and may end up on a terminal.
+    let reason = String::from_utf8_lossy(&body).replace(char::is_control, " ");
+    Err(Error::new(ErrorKind::Rejected, format!("the peer refused, saying: \"{reason}\"")))
 }
 
 fn stream_failed(error: io::Error) -> Error {
@@ -146,9 +186,17 @@ fn stream_failed(error: io::Error) -> Error {
         ),
         _ => (ErrorKind::Io, "the stream failed"),
     };
-    let failure = Error::new(kind, format!("{what} ({error})"));
+    let message = match error.raw_os_error() {
+        Some(errno) => format!("{what}: {}", Errno(errno)),
+        None if kind == ErrorKind::Io => format!("{what}: {error}"),
+        None => what.into(),
+    };
+    let failure = Error::new(kind, message);
     match error.raw_os_error() {
         Some(errno) => failure.with_errno(Errno(errno)),
         None => failure.with_source(error),
     }
 }
+
+#[cfg(test)]
+mod tests;

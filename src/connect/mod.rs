@@ -5,5 +5,7 @@ pub mod cm;
 mod handshake;
 mod stream;
 mod timed;
+#[cfg(feature = "tokio")]
+mod tokio_stream;
 
 pub use timed::TimedStream;

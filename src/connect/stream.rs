@@ -1,15 +1,15 @@
 //! Connecting over a byte stream.
 
-use std::io::{Read, Write};
+use std::io::{self, Read, Write};
 use std::net::{SocketAddr, TcpStream};
 use std::time::Duration;
 
 use super::TimedStream;
-use super::handshake::{Hello, shake_hands};
+use super::handshake::{Duty, Introduction, StreamHandshake};
 use crate::device::AddressHandle;
 use crate::error::Result;
 use crate::kinds::{Connected, Init, Is, Mode, QpState, Rtr, Rts, State, Transport, Ud};
-use crate::qp::{Attrs, Core, Qp, Settings, TransitionError};
+use crate::qp::{Attrs, Core, Qp, Settings, Step, TransitionError};
 use crate::values::{Endpoint, PathOptions};
 
 impl<S: State, T: Transport, M: Mode> Qp<S, T, M> {
@@ -92,18 +92,10 @@ impl<S: State, T: Connected, M: Mode> Qp<S, T, M> {
     where
         S: Is<Init>,
     {
-        let (mut to_rtr, to_rts) = (to_rtr.settings, to_rts.settings);
-        let path = to_rtr.path.unwrap_or_default();
+        let steps = ConnectingSteps { to_rtr: to_rtr.settings, to_rts: to_rts.settings };
         self.advance(|core| {
-            let ours = hello(core, &to_rtr, &to_rts, path);
-            shake_hands(core, ours, stream, |core, peer| {
-                to_rtr.path = Some(path.or_traffic_class(peer.traffic_class));
-                core.attempt(QpState::Rtr, |core| {
-                    let link = core.link_to(&peer.endpoint, &to_rtr)?;
-                    core.connect_to(link, to_rtr)
-                })?;
-                core.attempt(QpState::Rts, |core| core.enter_rts(QpState::Rtr, to_rts))
-            })
+            let ours = steps.introduction(core);
+            shake_hands(core, &ours, stream, |core, peer| steps.take(core, peer))
         })
     }
 
@@ -217,9 +209,9 @@ impl<S: State, T: Transport, M: Mode> Qp<S, T, M> {
         path: PathOptions,
     ) -> Introduced<T, M> {
         let mut core = self.core;
-        let ours = hello(&core, &to_rtr, &to_rts, path);
+        let ours = introduction(&core, &to_rtr, &to_rts, path);
         let endpoint = ours.endpoint;
-        let shaken = shake_hands(&mut core, ours, stream, |core, peer| {
+        let shaken = shake_hands(&mut core, &ours, stream, |core, peer| {
             let path = path.or_traffic_class(peer.traffic_class);
             // First, so that a peer that cannot be reached leaves the queue pair in INIT.
             let to = core.addressing.handle_between(endpoint, &peer.endpoint, path)?;
@@ -234,9 +226,65 @@ impl<S: State, T: Transport, M: Mode> Qp<S, T, M> {
     }
 }
 
+/// The attributes that take a connected queue pair from INIT to RTS.
+pub(super) struct ConnectingSteps {
+    pub to_rtr: Settings,
+    pub to_rts: Settings,
+}
+
+impl ConnectingSteps {
+    pub fn introduction(&self, core: &Core) -> Introduction {
+        introduction(core, &self.to_rtr, &self.to_rts, self.to_rtr.path.unwrap_or_default())
+    }
+
+    pub fn take(self, core: &mut Core, peer: &Introduction) -> Step {
+        let Self { mut to_rtr, to_rts } = self;
+        to_rtr.path = Some(to_rtr.path.unwrap_or_default().or_traffic_class(peer.traffic_class));
+        core.attempt(QpState::Rtr, |core| {
+            let link = core.link_to(&peer.endpoint, &to_rtr)?;
+            core.connect_to(link, to_rtr)
+        })?;
+        core.attempt(QpState::Rts, |core| core.enter_rts(QpState::Rtr, to_rts))
+    }
+}
+
+/// Trades `ours` for the peer's hello, takes the `steps` with that, and trades their outcomes.
+fn shake_hands<R>(
+    core: &mut Core,
+    ours: &Introduction,
+    mut stream: impl Read + Write,
+    steps: impl FnOnce(&mut Core, &Introduction) -> Step<R>,
+) -> Step<R> {
+    let (mut handshake, mut duty) = StreamHandshake::start(core.to_string(), ours);
+    let mut steps = Some(steps);
+    loop {
+        duty = match duty {
+            Duty::Write(bytes) => {
+                handshake.written(stream.write_all(&bytes).and_then(|()| stream.flush()))
+            }
+            Duty::Read(most) => {
+                let mut room = vec![0; most];
+                match stream.read(&mut room) {
+                    Err(error) if error.kind() == io::ErrorKind::Interrupted => Duty::Read(most),
+                    read => handshake.read(read.map(|len| &room[..len])),
+                }
+            }
+            Duty::TakeSteps(peer) => {
+                handshake.stepped(steps.take().expect("a peer says hello once")(core, &peer))
+            }
+            Duty::Finish(outcome) => return outcome,
+        };
+    }
+}
+
 /// Our endpoint as it will be after both steps. If an attribute is bad, its step says so, to the
 /// peer too.
-fn hello(core: &Core, to_rtr: &Settings, to_rts: &Settings, path: PathOptions) -> Hello {
+fn introduction(
+    core: &Core,
+    to_rtr: &Settings,
+    to_rts: &Settings,
+    path: PathOptions,
+) -> Introduction {
     let now = core.prepare(to_rtr).map_or(core.addressing.endpoint(), |(_, endpoint)| endpoint);
     let endpoint = Endpoint {
         psn: to_rts.sq_psn.unwrap_or(now.psn),
@@ -246,5 +294,5 @@ fn hello(core: &Core, to_rtr: &Settings, to_rts: &Settings, path: PathOptions) -
         responder_depth: to_rtr.responder_depth.unwrap_or(now.responder_depth),
         ..now
     };
-    Hello { endpoint, traffic_class: path.chosen_traffic_class().unwrap_or(0) }
+    Introduction { endpoint, traffic_class: path.chosen_traffic_class().unwrap_or(0) }
 }

@@ -24,15 +24,17 @@ const READS_PER_POLL: usize = 64;
 /// The only reader of a device's event descriptor. It keeps what it reads for `Events`.
 pub(crate) struct Hub {
     context: Arc<sys::Context>,
-    state: Mutex<State>,
+    state: Mutex<EventLog>,
 }
 
 #[derive(Default)]
-struct State {
+struct EventLog {
     unread: VecDeque<Event>,
     lost: usize,
     /// For the QPs on an SRQ: whether their last receive was reached.
     last_receive: HashMap<u32, Arc<AtomicBool>>,
+    /// The events that put a QP in ERR, for `take_qp_fault`. Oldest first.
+    faults: VecDeque<(u32, Event)>,
     /// Wakes `Events` for what somebody else's call has read.
     bell: Weak<Bell>,
 }
@@ -44,7 +46,8 @@ impl Hub {
 
     /// A flag for a QP's next "last WQE reached", which `read_events` sets.
     pub fn watch(&self, qp: u32) -> Arc<AtomicBool> {
-        let (mut state, reached) = (lock(&self.state), Arc::new(AtomicBool::new(false)));
+        let mut state = lock(&self.state);
+        let reached = Arc::new(AtomicBool::new(false));
         // All of them, since one from before a RESET must not set the new flag.
         let _ = self.read(&mut state, usize::MAX);
         state.last_receive.insert(qp, reached.clone());
@@ -60,11 +63,18 @@ impl Hub {
         let _ = self.read(&mut lock(&self.state), READS_PER_POLL);
     }
 
-    fn read(&self, state: &mut State, most: usize) -> Result<(), sys::Errno> {
+    fn read(&self, state: &mut EventLog, most: usize) -> Result<(), sys::Errno> {
         for _ in 0..most {
             let Some(event) = self.context.take_async_event()?.map(Event::from) else { break };
             if let Event::LastReceiveReached(qp) = event {
                 state.last_receive.get(&qp).inspect(|reached| reached.store(true, Release));
+            }
+            if let Event::QpFatal(qp) | Event::QpRequestError(qp) | Event::QpAccessError(qp) = event
+            {
+                if state.faults.len() == BACKLOG {
+                    state.faults.pop_front();
+                }
+                state.faults.push_back((qp, event));
             }
             if state.unread.len() == BACKLOG {
                 state.unread.pop_front();
@@ -101,6 +111,21 @@ pub struct Events {
 }
 
 impl Device {
+    /// Why the device has put the queue pair `qp_num` in ERR, if it has said so since the last call:
+    /// [`QpAccessError`](Event::QpAccessError), [`QpRequestError`](Event::QpRequestError) or
+    /// [`QpFatal`](Event::QpFatal). After those, its completions say only "flushed".
+    ///
+    /// [`Events`] still gets the event. Ask before you drop the queue pair. Numbers are used again,
+    /// so also call this once for a new one, to forget the faults of its predecessor.
+    pub fn take_qp_fault(&self, qp_num: u32) -> Option<Event> {
+        self.require_usable().ok()?;
+        let mut state = lock(&self.hub().state);
+        let _ = self.hub().read(&mut state, usize::MAX);
+        let (_, first) = *state.faults.iter().find(|(qp, _)| *qp == qp_num)?;
+        state.faults.retain(|(qp, _)| *qp != qp_num);
+        Some(first)
+    }
+
     /// Gives access to the device's events, including those since it was opened.
     pub fn events(&self) -> Result<Events> {
         self.require_usable()?;

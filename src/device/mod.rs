@@ -16,6 +16,7 @@ mod qp_numbers;
 mod quirks;
 pub(crate) mod route;
 pub(crate) mod select;
+pub(crate) mod socket;
 pub(crate) mod unlisted;
 
 use std::fmt;

@@ -47,6 +47,21 @@ pub(crate) struct FailedPath {
     /// The length of the request that failed, and of the longest that had succeeded.
     pub len: u32,
     pub longest_delivered: Option<u32>,
+    pub socket: Option<SocketElsewhere>,
+}
+
+/// The local address of the socket that made a connection, if the queue pair's port lacks it.
+#[derive(Clone, Copy, Eq)]
+pub(crate) struct SocketElsewhere {
+    pub address: Ipv6Addr,
+    /// Names the device that has it. That takes opening them all, and so waits for a failure.
+    pub find_device: fn(Ipv6Addr) -> Option<String>,
+}
+
+impl PartialEq for SocketElsewhere {
+    fn eq(&self, other: &Self) -> bool {
+        self.address == other.address
+    }
 }
 
 impl fmt::Display for FailedPath {
@@ -60,6 +75,17 @@ impl fmt::Display for FailedPath {
             write!(f, "The path leads from {from} to {to}, with an MTU of {mtu}.")?;
         } else {
             write!(f, "The path leads from {from} to LID {}, with an MTU of {mtu}.", self.lid)?;
+        }
+        if let Some(SocketElsewhere { address, find_device }) = self.socket {
+            if let Some(device) = find_device(address) {
+                write!(
+                    f,
+                    " The socket that made this connection has the address {}, which is on \
+                     {device}. If that is the peer's network, open that device, as \
+                     `Selector::address` does.",
+                    address.to_canonical()
+                )?;
+            }
         }
         let packet = self.len.min(mtu);
         if !self.is_ethernet || packet <= STANDARD_PAYLOAD {

@@ -12,7 +12,7 @@ use std::panic::AssertUnwindSafe;
 use std::sync::{Arc, OnceLock};
 
 pub use completion::CompletionError;
-pub(crate) use completion::FailedPath;
+pub(crate) use completion::{FailedPath, SocketElsewhere};
 pub(crate) use post::CHANGED_CREDENTIALS;
 pub use post::PostError;
 pub use refused::Refused;

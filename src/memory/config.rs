@@ -20,6 +20,7 @@ pub struct MrConfig {
     pub(super) access: Access,
     pub(super) relaxed_ordering: bool,
     pub(super) iova: Option<u64>,
+    pub(super) is_lendable: bool,
 }
 
 impl MrConfig {
@@ -39,6 +40,17 @@ impl MrConfig {
     #[doc(alias = "IBV_ACCESS_RELAXED_ORDERING")]
     pub fn relaxed_ordering(self, relaxed_ordering: bool) -> Self {
         Self { relaxed_ordering, ..self }
+    }
+
+    /// Lets a [`Window`](crate::Window) be bound to read-only bytes of your own, from
+    /// [`register_read_only_with`](crate::Pd::register_read_only_with). All other regions allow that
+    /// anyway.
+    ///
+    /// The kernel then pins the pages as writable, though nothing can write to them. So a constant
+    /// or a read-only mapping is refused, and a private mapping of a file is copied.
+    #[doc(alias = "IBV_ACCESS_MW_BIND")]
+    pub fn lendable(self) -> Self {
+        Self { is_lendable: true, ..self }
     }
 
     /// The address by which peers name the first byte. With 0 they use plain offsets, and learn

@@ -65,7 +65,12 @@ impl Writers {
             return Err(Error::new(ErrorKind::Unsupported, message));
         }
         let ordering = if config.relaxed_ordering { sys::IBV_ACCESS_RELAXED_ORDERING } else { 0 };
-        Ok(local | access.bits() | ordering)
+        let binds = self.is_lendable(config) && pd.device.info().windows;
+        Ok(local | access.bits() | ordering | if binds { sys::IBV_ACCESS_MW_BIND } else { 0 })
+    }
+
+    pub(super) fn is_lendable(self, config: MrConfig) -> bool {
+        self == Self::Anybody || (self == Self::Nobody && config.is_lendable)
     }
 }
 
@@ -91,14 +96,13 @@ impl Registration {
             checks::check_device_address(pd, address, natural, len)?;
         }
         checks::check_ram(source)?;
-        let mut flags = writers.flags(pd, config)?;
-        if matches!(source.origin, Origin::Allocation | Origin::Pointer) {
-            if address != natural && writers != Writers::Nobody {
-                checks::check_provider_leaves_addresses_alone(pd)?;
-            }
-            if writers == Writers::Anybody && pd.device.info().windows {
-                flags |= sys::IBV_ACCESS_MW_BIND;
-            }
+        // An allocation is writable, and so can be pinned as a window needs it.
+        let is_allocation = matches!(source.origin, Origin::Allocation);
+        let config = if is_allocation { config.lendable() } else { config };
+        let flags = writers.flags(pd, config)?;
+        let is_ram = is_allocation || matches!(source.origin, Origin::Pointer);
+        if is_ram && address != natural && writers != Writers::Nobody {
+            checks::check_provider_leaves_addresses_alone(pd)?;
         }
         // SAFETY: the region keeps the source. Peers may write only with `Writers::Anybody`, whose
         // kinds of region lend no references. They may read besides only with `Writers::Nobody`,

@@ -3,16 +3,17 @@
 use std::sync::{Arc, Mutex};
 use std::{fmt, mem, ptr};
 
+use super::registration::Keys;
 use crate::backend::Binding;
 use crate::device::{Object, Pd};
 use crate::error::{Error, ErrorKind, PostError, Result};
 use crate::kinds::{Access, RequestKind};
-use crate::memory::{Exposed, Region};
+use crate::memory::{Exposed, Memory, Region, RegionKind};
 use crate::sys;
 use crate::values::RemoteSlice;
 use crate::wait::lock;
 
-/// Lends the peer of one queue pair a range of an exposed region, until it is taken back.
+/// Lends the peer of one queue pair a range of a region, until it is taken back.
 ///
 /// A region's own key opens all of it, to every peer, for as long as it is registered. A window has
 /// a key of its own, for one range and one peer, and revoking it is much cheaper than deregistering.
@@ -68,14 +69,51 @@ struct WindowState {
     qp_serial: u64,
     qp_num: u32,
     key: u32,
-    bound: Option<Loan>,
+    bound: Option<Lending>,
     /// What a bind in flight, or one that failed, asked for.
-    wanted: Option<Loan>,
+    wanted: Option<Lending>,
     /// A bind or invalidation failed, so the device's view of the window is unknown.
     spoiled: bool,
 }
 
-type Loan = (Region<Exposed>, Access);
+/// A range of any kind of region, and what the peer may do with it.
+pub(crate) struct Lending {
+    range: Memory,
+    /// Without a key.
+    remote: RemoteSlice,
+    /// The address of the C object, which `range` keeps.
+    mr: usize,
+    keys: Keys,
+    /// Why it must not be bound.
+    refusal: Option<PostError>,
+}
+
+impl Lending {
+    fn new<K: RegionKind>(range: Region<K>, access: Access) -> Self {
+        let access = access & Access::all();
+        let refusal = if range.is_empty() {
+            Some(PostError::EmptyWindow)
+        } else if !K::WRITABLE && !Access::READ.contains(access) {
+            // The program may hold a `&[u8]` of it.
+            Some(PostError::Unsupported {
+                reason: "a read-only region is lent only with `Access::READ`",
+            })
+        } else if !K::WRITERS.is_lendable(range.registration.config) {
+            let reason =
+                "these read-only bytes cannot be lent: register them with `MrConfig::lendable`";
+            Some(PostError::Unsupported { reason })
+        } else {
+            None
+        };
+        Self {
+            remote: RemoteSlice::from_region(range.address(), range.len(), 0, access),
+            mr: range.as_raw().expose_provenance(),
+            keys: range.registration.keys,
+            range: K::into_memory(range),
+            refusal,
+        }
+    }
+}
 
 impl WindowCell {
     /// Whether the window is gone now.
@@ -128,32 +166,39 @@ impl Window {
                 errno,
             )
         })?;
-        let (address, key) = (mw.as_ptr().expose_provenance(), mw.first_key());
+        let address = mw.as_ptr().expose_provenance();
+        let key = mw.first_key();
         let cell = Arc::new(WindowCell(Mutex::new(Some(mw))));
-        let (bound, wanted, spoiled) = (None, None, false);
         let state = WindowState {
             cell: cell.clone(),
             address,
             qp_serial,
             qp_num,
             key,
-            bound,
-            wanted,
-            spoiled,
+            bound: None,
+            wanted: None,
+            spoiled: false,
         };
         Ok((Self(Box::new(state)), cell))
     }
 
     /// What the peer needs to use the window; `None` unless it is bound.
     pub fn remote(&self) -> Option<RemoteSlice> {
-        let (region, access) = self.0.bound.as_ref().filter(|_| !self.0.spoiled)?;
-        Some(RemoteSlice::from_region(region.address(), region.len(), self.0.key, *access))
+        let lent = self.0.bound.as_ref().filter(|_| !self.0.spoiled)?.remote;
+        Some(RemoteSlice::from_region(
+            lent.address(),
+            lent.len() as usize,
+            self.0.key,
+            lent.access(),
+        ))
     }
 
-    /// Ends the loan if `key` is this window's key on the queue pair `qp_num`.
+    /// Ends the loan if `key` is this window's key on the queue pair `qp_num`. A range of another
+    /// kind is dropped.
     pub(crate) fn invalidated_by_peer(&mut self, qp_num: u32, key: u32) -> Option<Region<Exposed>> {
         let ours = key == self.0.key && qp_num == self.0.qp_num;
-        self.0.bound.take_if(|_| ours).map(|(region, _)| region)
+        let range = self.0.bound.take_if(|_| ours)?.range;
+        if let Memory::Exposed(region) = range { Some(region) } else { None }
     }
 
     /// The C handle, valid while the window and its QP exist. It stays ours.
@@ -171,7 +216,11 @@ impl Window {
         self.0.key & !0xff | u32::from((self.0.key as u8).wrapping_add(1))
     }
 
-    pub(crate) fn want(&mut self, loan: Option<Loan>) {
+    pub(crate) fn want_bound<K: RegionKind>(&mut self, range: Region<K>, access: Access) {
+        self.want(Some(Lending::new(range, access)));
+    }
+
+    pub(crate) fn want(&mut self, loan: Option<Lending>) {
         if !self.0.spoiled {
             self.0.wanted = loan;
         }
@@ -188,17 +237,20 @@ impl Window {
     }
 
     pub(crate) fn binding(&self, pd: usize) -> Result<Binding, PostError> {
-        let wanted = self.0.wanted.as_ref().filter(|(region, _)| !region.is_empty());
-        let (region, access) = wanted.ok_or(PostError::EmptyWindow)?;
+        let wanted = self.0.wanted.as_ref().ok_or(PostError::EmptyWindow)?;
+        wanted.refusal.map_or(Ok(()), Err)?;
+        if wanted.keys.pd != pd {
+            return Err(PostError::ForeignPd);
+        }
         Ok(Binding {
             window: self.as_raw(),
             key: self.0.key,
             next_key: self.next_key(),
-            region: region.as_raw(),
-            region_key: region.local_key(pd)?,
-            address: region.address(),
-            len: region.len() as u64,
-            access: *access & Access::all(),
+            region: ptr::with_exposed_provenance_mut(wanted.mr),
+            region_key: wanted.keys.local,
+            address: wanted.remote.address(),
+            len: wanted.remote.len(),
+            access: wanted.remote.access(),
         })
     }
 

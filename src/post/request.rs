@@ -8,7 +8,7 @@ use crate::device::AddressHandle;
 #[cfg(feature = "efa")]
 use crate::kinds::Srd;
 use crate::kinds::{Access, Connected, Connectionless, Rc, Reliable, RequestKind, Transport};
-use crate::memory::{Exposed, Region, Window};
+use crate::memory::{Region, RegionKind, Window};
 use crate::post::{Postable, Readable, Writable};
 use crate::values::RemoteSlice;
 
@@ -210,8 +210,8 @@ impl<T: Reliable, M: Postable> Request<T, M> {
 impl<T: Connected> Request<T, Window> {
     /// Lends `range` to the peer. The window comes back bound, with the completion.
     #[doc(alias("IBV_WR_BIND_MW", "ibv_bind_mw"))]
-    pub fn bind(mut window: Window, range: Region<Exposed>, access: Access) -> Self {
-        window.want(Some((range, access)));
+    pub fn bind<K: RegionKind>(mut window: Window, range: Region<K>, access: Access) -> Self {
+        window.want_bound(range, access);
         Self::new(RequestKind::Bind, Operation::Bind, window)
     }
 

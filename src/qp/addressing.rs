@@ -84,6 +84,11 @@ impl Addressing {
         self.max_mtu
     }
 
+    /// What `prefer` was given.
+    pub fn preferred(&self) -> Option<SocketAddr> {
+        self.gid_choice.preferred
+    }
+
     pub fn port_view(&self) -> Result<PortView> {
         PortView::new(self.device(), self.port, self.gid_choice.clone())
     }

@@ -4,13 +4,15 @@ use std::time::Duration;
 
 use crate::{Attrs, Error, ErrorKind, Init, Pool, QpConfig, Result, Rtr, Rts};
 
+pub(super) const DEFAULT_KEEPALIVE: Duration = Duration::from_secs(10);
+
 /// How to make a [`Connection`](super::Connection) or a [`Stream`](super::Stream).
 ///
 /// ```
 /// # use std::time::Duration;
 /// let config = qpair::service::Config::default()
 ///     .message_size(64 << 10)
-///     .keepalive(Duration::from_secs(10));
+///     .keepalive(Duration::from_secs(2));
 /// ```
 #[derive(Clone, Debug)]
 #[must_use]
@@ -19,8 +21,9 @@ pub struct Config {
     pub(super) recv_depth: u32,
     pub(super) message_size: Option<usize>,
     pub(super) recv_pool: Option<Pool>,
-    pub(super) keepalive: Option<Duration>,
+    pub(super) keepalive: Duration,
     pub(super) timeout: Duration,
+    pub(super) linger: Duration,
     pub(super) qp: QpConfig,
     pub(super) to_rtr: Attrs<Init, Rtr>,
     pub(super) to_rts: Attrs<Rtr, Rts>,
@@ -33,8 +36,9 @@ impl Default for Config {
             recv_depth: 16,
             message_size: None,
             recv_pool: None,
-            keepalive: None,
+            keepalive: DEFAULT_KEEPALIVE,
             timeout: Duration::from_secs(30),
+            linger: Duration::MAX,
             qp: QpConfig::default(),
             to_rtr: Attrs::new(),
             to_rts: Attrs::new(),
@@ -66,27 +70,40 @@ impl Config {
     /// Has a connection receive into the buffers of `pool`, in place of registering its own.
     /// Connections can share a pool, and each keeps `recv_depth` of its buffers posted. One that
     /// finds fewer free is refused. A stream does not use it.
+    ///
+    /// Replies can come from the same pool, since a receive never takes its last free buffer. A
+    /// connection that would then have no receive at all registers one buffer of its own.
     pub fn recv_pool(self, pool: &Pool) -> Self {
         Self { recv_pool: Some(pool.clone()), ..self }
     }
 
     /// Probes a peer that has been silent for at most `interval`, and ends the connection if the
-    /// probe fails, or has no answer within the [timeout](Self::timeout). By default there is no
-    /// probe, and an idle connection never learns that its peer lost power or its link.
+    /// probe fails, or has no answer within the [timeout](Self::timeout). The default is 10 seconds.
+    /// With `Duration::MAX` there is no probe, and a wait never learns that the peer has lost power
+    /// or its link.
     ///
-    /// The probe is an RDMA write of no bytes, which the peer's program does not see. While a
-    /// [`Connection`](super::Connection) has requests in flight, those serve as the probe: the
-    /// device fails them once its retries are used up.
+    /// The probe is an RDMA write of no bytes, which the peer's program does not see. A peer whose
+    /// queue pair allows no writes gets an empty read, and one that allows neither is not probed.
+    /// While a [`Connection`](super::Connection) has requests in flight, those serve as the probe:
+    /// the device fails them once its retries are used up.
     pub fn keepalive(self, interval: Duration) -> Self {
-        Self { keepalive: Some(interval), ..self }
+        Self { keepalive: interval, ..self }
     }
 
-    /// The deadline for connecting, for closing, and for a probe. The default is 30 seconds.
+    /// The deadline for connecting, for closing a [`Connection`](super::Connection), and for a
+    /// probe. The default is 30 seconds.
     ///
     /// Requests have none, since a send waits for as long as the peer does not receive. Put
-    /// `tokio::time::timeout` around them.
+    /// `tokio::time::timeout` around them. How long the *device* waits for a peer that does not
+    /// answer, about four seconds, is set with [`attrs`](Self::attrs).
     pub fn timeout(self, timeout: Duration) -> Self {
         Self { timeout, ..self }
+    }
+
+    /// How long a dropped stream goes on delivering what was written to it, before it resets the
+    /// peer. By default it goes on for as long as the peer is alive, and keeps its memory meanwhile.
+    pub fn linger(self, limit: Duration) -> Self {
+        Self { linger: limit, ..self }
     }
 
     /// The queue pair's other limits, such as its inline size. The depths and the receive CQ of
@@ -106,7 +123,7 @@ impl Config {
             ("send_depth", self.send_depth == 0),
             ("recv_depth", self.recv_depth == 0),
             ("timeout", self.timeout.is_zero()),
-            ("keepalive", self.keepalive.is_some_and(|interval| interval.is_zero())),
+            ("keepalive", self.keepalive.is_zero()),
         ];
         zeros.iter().find(|(_, is_zero)| *is_zero).map_or(Ok(()), |(name, _)| {
             Err(Error::new(ErrorKind::InvalidArgument, format!("`{name}` must be more than 0")))

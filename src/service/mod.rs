@@ -3,11 +3,13 @@
 //! | To | Use |
 //! |---|---|
 //! | carry an existing protocol, as over TCP | [`Stream`], and `Listener` with feature `cm` |
+//! | use RDMA where both ends can, and TCP elsewhere | [`AnyStream`], [`AnyListener`], [`Connector`] |
 //! | send messages, and read, write and lend memory | [`Connection`], [`Message`], [`Loan`] |
 //! | poll one CQ for many of those | [`Driver`] |
 //! | set depths, sizes, timeouts and the keepalive | [`Config`] |
+//! | see what they have done, and what they wait for | [`Snapshot`], [`DriverSnapshot`] |
 //!
-//! Both connect through rdma_cm (feature `cm`), or `over` any tokio stream, such as a TCP
+//! A stream and a connection connect through rdma_cm (feature `cm`), or `over` any tokio stream, such as a TCP
 //! connection. The runtime needs its I/O and time drivers. `docs/tokio.md` is the guide.
 //!
 //! ```
@@ -17,7 +19,8 @@
 //! #[tokio::main]
 //! async fn main() -> qpair::Result<()> {
 //!     let pd = Device::open_default()?.alloc_pd()?;
-//!     let (driver, config) = (Driver::new(&pd)?, Config::default());
+//!     let driver = Driver::new(&pd)?;
+//!     let config = Config::default();
 //!
 //!     // In a real program these are the two ends of a TCP connection.
 //!     let (here, there) = tokio::io::duplex(1024);
@@ -40,36 +43,45 @@
 //! ```
 #![forbid(unsafe_code)]
 
-mod batch;
 mod config;
 mod connection;
 mod driver;
 mod link;
-mod routes;
+mod mixed;
+mod snapshot;
 mod stream;
+#[cfg(feature = "tonic")]
+mod tonic;
+mod wakers;
 
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Mutex, MutexGuard, PoisonError};
-use std::task::Waker;
 
 pub use config::Config;
 pub use connection::{Connection, Failed, Loan, Message, Payload};
 pub use driver::Driver;
+pub use mixed::{AnyListener, AnyStream, Connector};
+pub use snapshot::{Amount, DriverSnapshot, ListenerSnapshot, Snapshot, Wait};
 #[cfg(feature = "cm")]
-pub use stream::Listener;
-pub use stream::Stream;
+pub use stream::{Admission, Listener};
+pub use stream::{OwnedReadHalf, OwnedWriteHalf, Stream};
 
-/// Only a user's waker can panic under these locks, and it leaves the state whole.
+/// An event for the feature `tracing`. A subscriber is the user's code, so hold no lock.
+macro_rules! event {
+    ($level:ident, $($fields:tt)*) => {
+        #[cfg(feature = "tracing")]
+        crate::service::shielded(|| tracing::$level!(target: "qpair", $($fields)*));
+    };
+}
+use event;
+
+/// Only the cloning of a user's waker can panic under these locks, and it leaves the state whole.
 #[inline]
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-/// It clones nothing if `place` still has the same task's waker. So wakers are woken by reference
-/// and kept, which spares a busy task two atomic operations for each wait.
-#[inline]
-fn remember(place: &mut Option<Waker>, waker: &Waker) {
-    match place {
-        Some(known) => known.clone_from(waker),
-        None => *place = Some(waker.clone()),
-    }
+/// Runs what may call the user's code, whose panic must not end a task that others depend on.
+fn shielded<T>(call: impl FnOnce() -> T) -> Option<T> {
+    catch_unwind(AssertUnwindSafe(call)).ok()
 }

@@ -21,7 +21,8 @@ fn streams() -> (UnixStream, UnixStream) {
 fn both_sides_can_send_at_once_and_the_stream_goes_on() {
     needs!(Rc);
     let mut rig = Rig::new();
-    let (a, b) = (rig.init::<Rc>(QpConfig::default()), rig.init::<Rc>(QpConfig::default()));
+    let a = rig.init::<Rc>(QpConfig::default());
+    let b = rig.init::<Rc>(QpConfig::default());
     let (mut left, mut right) = streams();
     let other = thread::spawn(move || {
         let attrs = (Attrs::new().path_mtu(Mtu::B256), Attrs::new().sq_psn(Psn::new(5).unwrap()));
@@ -29,7 +30,8 @@ fn both_sides_can_send_at_once_and_the_stream_goes_on() {
         right.write_all(b"after").unwrap();
         b
     });
-    let (mut a, mut b) = (a.connect(&mut left).unwrap(), other.join().unwrap());
+    let mut a = a.connect(&mut left).unwrap();
+    let mut b = other.join().unwrap();
     assert_eq!(a.info().mtu, Mtu::B256);
     rig.assert_delivers(&mut a, &mut b);
     rig.assert_delivers(&mut b, &mut a);
@@ -39,7 +41,8 @@ fn both_sides_can_send_at_once_and_the_stream_goes_on() {
 #[test]
 fn datagram_queue_pairs_shake_hands_too() {
     let mut rig = Rig::new();
-    let (a, mut b) = (rig.init::<Ud>(QpConfig::default()), rig.init::<Ud>(QpConfig::default()));
+    let a = rig.init::<Ud>(QpConfig::default());
+    let mut b = rig.init::<Ud>(QpConfig::default());
     b.post_recv(1, rig.pd.alloc(8).unwrap()).unwrap();
     let (left, right) = streams();
     let other = thread::spawn(move || b.connect(right).unwrap());
@@ -53,7 +56,8 @@ fn datagram_queue_pairs_shake_hands_too() {
 fn when_one_side_refuses_the_other_learns_why_and_both_can_try_again() {
     needs!(Rc);
     let mut rig = Rig::new();
-    let (a, b) = (rig.init::<Rc>(QpConfig::default()), rig.init::<Rc>(QpConfig::default()));
+    let a = rig.init::<Rc>(QpConfig::default());
+    let b = rig.init::<Rc>(QpConfig::default());
     let (left, right) = streams();
     let other = thread::spawn(move || {
         let fault = interpose::fail("ibv_modify_qp", libc::ENETUNREACH);
@@ -95,7 +99,8 @@ fn bad_bytes_get_a_quick_clear_error() {
             "Upgrade",
         ),
     ] {
-        let ((ours, mut theirs), start) = (streams(), Instant::now());
+        let (ours, mut theirs) = streams();
+        let start = Instant::now();
         theirs.write_all(&sent).unwrap();
         if close {
             theirs.shutdown(Shutdown::Write).unwrap();
@@ -132,8 +137,10 @@ fn signals_do_not_stretch_a_deadline() {
     // SAFETY: the handler does nothing, and no other test uses this signal.
     unsafe { libc::signal(libc::SIGURG, ignore as extern "C" fn(_) as libc::sighandler_t) };
     let rig = Rig::new();
-    let ((tcp, _silent_tcp), (unix, _silent_unix)) = (tcp_streams(), streams());
-    let (a, b) = (rig.init::<Ud>(QpConfig::default()), rig.init::<Ud>(QpConfig::default()));
+    let (tcp, _silent_tcp) = tcp_streams();
+    let (unix, _silent_unix) = streams();
+    let a = rig.init::<Ud>(QpConfig::default());
+    let b = rig.init::<Ud>(QpConfig::default());
     let waiter = thread::spawn(move || {
         [a.connect_tcp(&tcp, BRIEFLY), b.connect(TimedStream::unix(&unix, BRIEFLY))]
             .map(|outcome| outcome.unwrap_err().kind())
@@ -160,7 +167,8 @@ fn a_side_without_a_traffic_class_takes_its_peers() {
         asked.get().ah_attr.grh.traffic_class
     };
     for (theirs, expected) in [(None, 104), (Some(0), 0), (Some(8), 8)] {
-        let (a, b) = (rig.init(QpConfig::default()), rig.init(QpConfig::default()));
+        let a = rig.init(QpConfig::default());
+        let b = rig.init(QpConfig::default());
         let (left, right) = tcp_streams();
         let other = thread::spawn(move || class_after(b, right, theirs));
         assert_eq!((class_after(a, left, Some(104)), other.join().unwrap()), (104, expected));
@@ -170,11 +178,14 @@ fn a_side_without_a_traffic_class_takes_its_peers() {
 #[test]
 fn a_datagram_handshake_tells_the_peer_its_attributes() {
     let mut rig = Rig::new();
-    let (a, mut b) = (rig.init::<Ud>(QpConfig::default()), rig.init::<Ud>(QpConfig::default()));
+    let a = rig.init::<Ud>(QpConfig::default());
+    let mut b = rig.init::<Ud>(QpConfig::default());
     b.post_recv(1, rig.pd.alloc(8).unwrap()).unwrap();
-    let ((left, right), key) = (tcp_streams(), QKey::new(0x2222).unwrap());
+    let (left, right) = tcp_streams();
+    let key = QKey::new(0x2222).unwrap();
     let other = thread::spawn(move || {
-        let (to_rts, path) = (Attrs::new().qkey(key), PathOptions::default().traffic_class(104));
+        let to_rts = Attrs::new().qkey(key);
+        let path = PathOptions::default().traffic_class(104);
         b.connect_tcp_with(&right, PATIENCE, Attrs::new(), to_rts, path).unwrap()
     });
     let (mut a, to) = a.connect_tcp(&left, PATIENCE).unwrap();
@@ -193,4 +204,41 @@ fn a_stream_that_fails_keeps_its_errno() {
     let write_only = std::fs::File::options().write(true).open("/dev/null").unwrap();
     let failed = Rig::new().init::<Ud>(QpConfig::default()).connect(write_only).unwrap_err();
     assert_eq!(Error::from(failed).os_error(), Some(libc::EBADF));
+}
+
+/// Only a simulated card has a second device, and only on RoCE does that have the socket's address.
+#[test]
+fn a_peer_that_does_not_answer_points_to_the_device_of_the_socket() {
+    needs!(Rc);
+    let is_simulated = std::env::var_os("QPAIR_SIM_FABRIC").is_some();
+    if is_simulated && std::env::var_os("QPAIR_SIM_DEVICES").is_none() {
+        let mut again = std::process::Command::new(std::env::current_exe().unwrap());
+        again.args(["--exact", std::thread::current().name().unwrap()]);
+        again.env("QPAIR_SIM_DEVICES", "2").env("QPAIR_SIM_FABRIC", "");
+        let output = crate::support::process::Process::spawn(&mut again, b"").succeeds();
+        return assert_mentions(&output, &["1 passed"]);
+    }
+    let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+    let socket = std::net::TcpStream::connect(listener.local_addr().unwrap()).unwrap();
+    let owner = Device::open_with(&Selector::default().address([127, 0, 0, 1].into())).ok();
+    let ours = Device::open(Device::names().unwrap().last().unwrap()).unwrap();
+    let owner = owner.filter(|owner| owner.name() != ours.name());
+
+    let peer = std::thread::spawn(move || {
+        let qp = Rig::new().init::<Rc>(QpConfig::default());
+        drop(qp.connect_tcp(&listener.accept().unwrap().0, PATIENCE).unwrap());
+    });
+    let mut rig = Rig::on(ours, 256);
+    let hasty = Attrs::new().retry_count(RetryCount::new(0).unwrap());
+    let qp = rig.init::<Rc>(QpConfig::default());
+    let mut qp = qp.connect_tcp_with(&socket, PATIENCE, Attrs::new(), hasty).unwrap();
+    peer.join().unwrap();
+    qp.post_send(1, b"anybody?").unwrap();
+    let error = rig.next().result().unwrap_err();
+    match owner {
+        Some(owner) => {
+            assert_mentions(&error, &[&format!("127.0.0.1, which is on {} port 1", owner.name())]);
+        }
+        None => assert!(!error.to_string().contains("The socket"), "{error}"),
+    }
 }

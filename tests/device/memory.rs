@@ -2,7 +2,7 @@
 
 mod buffers;
 mod foreign;
-mod gpu;
+pub mod gpu;
 mod options;
 mod transfer;
 #[cfg(feature = "tokio")]

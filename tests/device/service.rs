@@ -6,10 +6,20 @@ mod cm;
 mod cost;
 mod ending;
 mod foreign;
+#[cfg(feature = "cm")]
+mod listening;
 mod loans;
+mod losses;
+mod mixed;
+mod operating;
 mod programs;
 mod requests;
+mod sharing;
+mod sockets;
 mod stream;
+mod user_code;
+mod versus_tcp;
+mod waits;
 mod wire_format;
 
 use std::os::unix::net::UnixStream;
@@ -19,9 +29,13 @@ use std::time::Duration;
 
 use qpair::service::{Config, Connection, Driver, Stream};
 use qpair::*;
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt};
 use tokio::time::{sleep, timeout};
 
 use crate::support::*;
+
+/// A stream's, for messages of 64 bytes and a window of 4.
+const HELLO: &[u8; 16] = b"qpbs\x01\0\0\0\0\0\0\x40\0\0\0\x04";
 
 /// A driver, on the runtime of the test.
 #[derive(Clone)]
@@ -46,6 +60,22 @@ impl Site {
         let (here, there) = tokio::io::duplex(1024);
         let over = |end, config| Stream::over(&self.driver, end, config);
         tokio::try_join!(over(here, a), over(there, b)).unwrap()
+    }
+
+    /// A stream whose peer has said hello with a window of 4, and knows nothing else.
+    async fn stream_to_plain(&self, config: &Config) -> (Stream, Plain) {
+        let (stream, peer) = self.greeted_with(HELLO, config).await;
+        (stream.unwrap(), peer)
+    }
+
+    async fn greeted_with(&self, hello: &[u8], config: &Config) -> (Result<Stream>, Plain) {
+        let (socket, peer) = Plain::start(16);
+        let greet = async {
+            let mut peer = peer.await.unwrap();
+            peer.qp.post_send(0, hello).unwrap();
+            peer
+        };
+        soon(async { tokio::join!(Stream::over(&self.driver, socket, config), greet) }).await
     }
 
     fn exposed(&self, len: usize, access: Access) -> Region<Exposed> {
@@ -128,6 +158,37 @@ fn numbered(pool: &Pool, number: u64) -> Buffer {
 
 fn number(bytes: &[u8]) -> u64 {
     u64::from_be_bytes(bytes.try_into().unwrap())
+}
+
+/// With the clock stopped, a deadline passes as soon as the runtime is idle.
+async fn skip(time: Duration) {
+    tokio::time::pause();
+    sleep(time).await;
+    tokio::time::resume();
+}
+
+fn runtime() -> tokio::runtime::Runtime {
+    tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap()
+}
+
+/// What a reader gets, and how that ends.
+async fn read_until_over(mut from: impl AsyncRead + Unpin) -> (Vec<u8>, std::io::Result<()>) {
+    let mut all = Vec::new();
+    let outcome = soon(from.read_to_end(&mut all)).await;
+    (all, outcome.map(drop))
+}
+
+async fn read_all(from: impl AsyncRead + Unpin) -> Vec<u8> {
+    let (all, outcome) = read_until_over(from).await;
+    outcome.unwrap();
+    all
+}
+
+/// Gives what came before the reset.
+async fn read_until_reset(from: impl AsyncRead + Unpin) -> Vec<u8> {
+    let (all, outcome) = read_until_over(from).await;
+    assert_eq!(outcome.unwrap_err().kind(), std::io::ErrorKind::ConnectionReset);
+    all
 }
 
 /// For a peer whose receives run out: it is asked again at once.

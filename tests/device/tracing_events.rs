@@ -86,3 +86,32 @@ fn each_transition_has_one_event_and_traffic_has_none() {
     assert_mentions(rts, &["asked=RTS confirmed=RTS"]);
     assert_mentions(sqd, &["WARN", "asked=SQD confirmed=RTS", "SilentlyIgnored"]);
 }
+
+#[cfg(feature = "tokio")]
+#[tokio::test]
+async fn a_connection_tells_of_its_start_and_of_why_it_ended() {
+    use qpair::service::{Config, Connection, Driver};
+    needs!(Rc);
+    let lines = subscribe();
+    let driver = Driver::new(&Rig::new().pd).unwrap();
+    let config = Config::default();
+    let over = |end| Connection::over(&driver, end, &config);
+    let (here, there) = tokio::io::duplex(1024);
+    let (a, b) = tokio::try_join!(over(here), over(there)).unwrap();
+    a.send(b"four").await.unwrap();
+    a.close().await.unwrap();
+    b.closed().await;
+    let refused = over(tokio::io::duplex(1).0).await.unwrap_err();
+
+    let lines = lines.0.lock().unwrap().clone();
+    let ours = format!(" qp_num={} ", b.snapshot().qp_num);
+    let told = Vec::from_iter(lines.iter().filter(|line| line.starts_with("INFO")));
+    let [.., connected, ended] =
+        Vec::from_iter(told.iter().filter(|line| format!("{line} ").contains(&ours)))[..]
+    else {
+        panic!("{told:#?}")
+    };
+    assert_mentions(connected, &["message=connected", driver.pd().device().name()]);
+    assert_mentions(ended, &["message=ended", "received=4", "reason=the peer disconnected"]);
+    assert!(told.iter().any(|line| line.ends_with(&format!("not connected reason={refused}"))));
+}

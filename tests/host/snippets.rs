@@ -47,7 +47,7 @@ fn snippets_in(page: &str) -> Vec<String> {
             None => continue,
         };
         let block: Vec<_> = lines.by_ref().take_while(|&(_, line)| line != end).collect();
-        if !is_rust || line.contains("ignore") {
+        if !is_rust {
             continue;
         }
         source.resize(number + 1, "");

@@ -8,6 +8,8 @@ mod leaks;
 mod limits;
 mod memory;
 mod removal;
+#[cfg(all(feature = "cm", feature = "tokio"))]
+mod service;
 
 use std::process::Command;
 use std::sync::{Mutex, MutexGuard};

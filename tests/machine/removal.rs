@@ -21,7 +21,8 @@ fn a_deleted_device_gives_errors_and_every_buffer() {
 
 fn use_the_device_while_it_is_deleted() {
     let mut rig = Rig::new();
-    let (pool, region) = (rig.pd.alloc_pool(8, 64).unwrap(), rig.exposed(64));
+    let pool = rig.pd.alloc_pool(8, 64).unwrap();
+    let region = rig.exposed(64);
     let (mut a, mut b) = rig.pair();
     #[cfg(feature = "cm")]
     let mut listener = cm::Listener::<Rc>::bind((local_ip(), 0).into()).unwrap();

@@ -35,7 +35,8 @@ impl Party {
         source: Source,
         options: &str,
     ) -> Self {
-        let (files, address) = (Scratch::new(), SocketAddr::from((SERVER_IP, 21200)));
+        let files = Scratch::new();
+        let address = SocketAddr::from((SERVER_IP, 21200));
         let file = files.path("file");
         if stage.side == Side::Client {
             stage.hear("listening");
@@ -90,7 +91,9 @@ pub fn over(stage: &Stage, netem: &str, kib: usize) {
     let mut party = Party::start(stage, Source::Noise(stage.scaled(kib)), "--timeout 30");
     let started = Instant::now();
     let log = party.assert_completes(stage);
-    let (bytes, time, count) = (party.files.bytes(), started.elapsed(), connections(&log).len());
+    let bytes = party.files.bytes();
+    let time = started.elapsed();
+    let count = connections(&log).len();
     let packets = impairment.statistics();
     stage.report(format!("{bytes} bytes in {time:.1?}, {count} connection(s); {netem}: {packets}"));
     // Until then netem may hold this side's last packets.
@@ -119,7 +122,8 @@ pub fn link_down_and_up(stage: &Stage) {
         return assert_mentions(&log, &["taking a fresh queue pair"]);
     }
     let offset = assert_resumed_on_one_qp(&log);
-    let (bytes, qp_num) = (party.files.bytes(), connections(&log)[0].0);
+    let bytes = party.files.bytes();
+    let qp_num = connections(&log)[0].0;
     stage.report(format!("{bytes} bytes, resumed on QP {qp_num} at byte {offset}"));
     stage.report(log.lines().find(|line| line.starts_with("interrupted")).unwrap());
     stage.renew_device();

@@ -71,7 +71,8 @@ pub fn late_arp_answer(stage: &Stage) {
 
 /// No disconnection reaches the server, which has to find out by itself.
 pub fn link_down_and_up(stage: &Stage) {
-    let (connections, timeout) = (4, 7);
+    let connections = 4;
+    let timeout = 7;
     if stage.side == Side::Server {
         let mut server = serve(stage, &format!("--keepalive 1 --timeout {timeout}"));
         server.until_it_has_keys(4 * connections);

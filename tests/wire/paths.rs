@@ -20,7 +20,8 @@ fn stream(stage: &Stage, server: SocketAddr) -> TcpStream {
 /// The server exposes `LONG` bytes, and the client gets the result of reading each of `lens`.
 fn read(stage: &Stage, rig: &mut Rig, qp: &mut Qp<Rts>, lens: &[usize]) -> Result<()> {
     let topic = format!("region for MTU {}", qp.info().mtu);
-    let (region, mut outcome) = (rig.exposed(LONG), Ok(()));
+    let region = rig.exposed(LONG);
+    let mut outcome = Ok(());
     if stage.side == Side::Server {
         region.write(0, &pattern(LONG)).unwrap();
         stage.tell(&topic, region.remote().to_bytes());
@@ -99,7 +100,8 @@ pub fn unequal_mtus(stage: &Stage, narrow: Side) {
     if stage.side == narrow {
         Process::tool("ip link set rxelink mtu 1500");
     }
-    let (mut rig, server) = (Rig::new(), SocketAddr::from((SERVER_IP, 7503)));
+    let mut rig = Rig::new();
+    let server = SocketAddr::from((SERVER_IP, 7503));
     let mut listener =
         (stage.side == Side::Server).then(|| cm::Listener::<Rc>::bind(server).unwrap());
     stage.meet("listening");

@@ -50,7 +50,8 @@ pub fn over(stage: &Stage, netem: &str) {
             tokio::join!(programs::serve_http2(http), programs::echo_frames(framed))
         });
     } else {
-        let (count, most) = (stage.scaled(6), 40_000);
+        let count = stage.scaled(6);
+        let most = 40_000;
         let (by_http, in_frames) = run(&runtime, async {
             tokio::join!(
                 programs::ask_http2(http, count, most),

@@ -45,9 +45,12 @@ async fn send(burst: usize, receivers: usize) -> std::io::Result<Tasks> {
     static READY: AtomicUsize = AtomicUsize::new(0);
     let count_one = || READY.store(READY.load(Relaxed) + 1, Relaxed);
 
-    let (driver, config, (here, there)) = (driver()?, Config::default(), tokio::io::duplex(1024));
+    let driver = driver()?;
+let config = Config::default();
+let (here, there) = tokio::io::duplex(1024);
     let over = |end| Connection::over(&driver, end, &config);
-    let ((a, b), mut tasks) = (tokio::try_join!(over(here), over(there))?, Tasks::new());
+    let (a, b) = tokio::try_join!(over(here), over(there))?;
+let mut tasks = Tasks::new();
     let pool = driver.pd().alloc_pool(burst, SIZE)?;
     READY.store(burst, Relaxed);
     while let Some(mut buffer) = pool.take() {
@@ -80,7 +83,8 @@ async fn send(burst: usize, receivers: usize) -> std::io::Result<Tasks> {
 
 /// One copy of each byte, where a stream makes two.
 fn copy(burst: usize) -> Endless {
-    let (from, mut to) = (vec![1u8; burst * CHUNK], vec![2; burst * CHUNK]);
+    let from = vec![1u8; burst * CHUNK];
+let mut to = vec![2; burst * CHUNK];
     loop {
         for (from, to) in from.chunks(CHUNK).zip(to.chunks_mut(CHUNK)) {
             black_box(to).copy_from_slice(black_box(from));
@@ -91,8 +95,10 @@ fn copy(burst: usize) -> Endless {
 
 async fn stream(burst: usize) -> std::io::Result<Tasks> {
     // The card runs once in a round, so a round's credits arrive only with the next one's data.
-    let (driver, config) = (driver()?, Config::default().recv_depth(2 * DEPTH as u32));
-    let ((here, there), mut tasks) = (tokio::io::duplex(1024), Tasks::new());
+    let driver = driver()?;
+let config = Config::default().recv_depth(2 * DEPTH as u32);
+    let (here, there) = tokio::io::duplex(1024);
+let mut tasks = Tasks::new();
     let over = |end| Stream::over(&driver, end, &config);
     let carry_hellos = async {
         loop {
@@ -106,7 +112,8 @@ async fn stream(burst: usize) -> std::io::Result<Tasks> {
         never = carry_hellos => never,
     };
     tasks.spawn(async move {
-        let (from, mut to) = (vec![1u8; burst * CHUNK], vec![2; burst * CHUNK]);
+        let from = vec![1u8; burst * CHUNK];
+let mut to = vec![2; burst * CHUNK];
         loop {
             for chunk in from.chunks(CHUNK) {
                 a.write_all(chunk).await?;

@@ -131,7 +131,8 @@ impl Connection {
         if let Some(done) = cq.poll()? {
             return Ok(Activity::Completion(done));
         }
-        let (deadline, channel) = (Deadline::after(timeout), self.id.channel());
+        let deadline = Deadline::after(timeout);
+        let channel = self.id.channel();
         let activity = cq.wait_beside(deadline, Some(channel.as_fd()), |cq| {
             // In this order, or a message that arrives between the two looks would come second.
             let closed = self.poll()?;

@@ -12,7 +12,8 @@ use super::identifier::{self, Service, check_private_data};
 use crate::device::Device;
 use crate::error::{Error, Result};
 use crate::kinds::{Rc, TransportKind};
-use crate::sys::{self, cm::Id};
+use crate::sys;
+use crate::sys::cm::{Event, Id};
 use crate::wait::Deadline;
 
 /// The kernel cuts this to its own limit.
@@ -81,7 +82,7 @@ impl<T: Service> Listener<T> {
             self.device_is_gone = event.kind == sys::RDMA_CM_EVENT_DEVICE_REMOVAL;
             if let Some(request) = event.request {
                 let id = request.map_err(|errno| Error::os(TAKE_REQUEST, errno))?;
-                let (private_data, depths) = (event.private_data, event.depths);
+                let Event { private_data, depths, .. } = event;
                 return Ok(Some(Incoming { id, private_data, depths, transport: PhantomData }));
             }
         }
@@ -135,6 +136,11 @@ impl<T: Service> Incoming<T> {
     /// The peer's address.
     pub fn peer_addr(&self) -> SocketAddr {
         self.id.peer_addr()
+    }
+
+    /// The address of ours that the peer has called.
+    pub fn local_addr(&self) -> SocketAddr {
+        self.id.local_addr()
     }
 
     /// The private data of the request. The protocol pads it with zeros.

@@ -21,13 +21,13 @@ pub(super) struct Unsent {
     ends: Ends,
     options: PathOptions,
     deadline: Deadline,
-    stage: Stage,
+    stage: PathOrigin,
     resolution: Option<Resolution>,
 }
 
 /// How the identifier's present path came about.
 #[derive(Clone, Copy, PartialEq)]
-enum Stage {
+enum PathOrigin {
     First,
     ForTrafficClass,
     Given,
@@ -36,7 +36,7 @@ enum Stage {
 impl Unsent {
     pub fn new(ends: Ends, options: PathOptions, private_data: &[u8], deadline: Deadline) -> Self {
         let private_data = private_data.to_vec();
-        Self { private_data, ends, options, deadline, stage: Stage::First, resolution: None }
+        Self { private_data, ends, options, deadline, stage: PathOrigin::First, resolution: None }
     }
 
     /// True if the request can be sent. If not, the events of `id` go to `on_event` from now on.
@@ -56,8 +56,11 @@ impl Unsent {
     /// True if the path of `id` is the right one. Otherwise `id` has begun to resolve another.
     fn settle_path(&mut self, id: &mut Id, qp: &Core) -> Result<bool> {
         id.check_serves(qp)?;
-        let Some(path) = id.path().filter(|_| self.stage != Stage::Given) else { return Ok(true) };
-        let (view, ours) = (qp.addressing.port_view()?, qp.addressing.endpoint());
+        let Some(path) = id.path().filter(|_| self.stage != PathOrigin::Given) else {
+            return Ok(true);
+        };
+        let view = qp.addressing.port_view()?;
+        let ours = qp.addressing.endpoint();
         let source = view.find(Gid::from(path.source()), ours.gid_type);
         let limit = mtu_limit(qp, &view, source.as_ref());
         let wanted = path.with(&self.options.apply(path.to_ah_attr())?, limit as u8);
@@ -66,10 +69,12 @@ impl Unsent {
         let source;
         (self.stage, source) = match new_class {
             // On RoCE the kernel also derives the Ethernet priority from it.
-            Some(class) if self.stage == Stage::First && ours.gid_type != GidType::InfiniBand => {
-                (Stage::ForTrafficClass, PathSource::TypeOfService(class))
+            Some(class)
+                if self.stage == PathOrigin::First && ours.gid_type != GidType::InfiniBand =>
+            {
+                (PathOrigin::ForTrafficClass, PathSource::TypeOfService(class))
             }
-            _ if wanted != path => (Stage::Given, PathSource::Given(wanted)),
+            _ if wanted != path => (PathOrigin::Given, PathSource::Given(wanted)),
             _ => return Ok(true),
         };
         id.renew().map_err(|errno| Error::os("create an rdma_cm identifier", errno))?;

@@ -1,9 +1,12 @@
 //! INIT→RTR→RTS: agreeing with a peer.
 
+use std::net::SocketAddr;
+
 use super::attrs::Settings;
 use super::change::set;
 use super::transition::Step;
 use crate::device::route::ResolvedPath;
+use crate::device::socket::socket_elsewhere;
 use crate::error::{Error, ErrorKind, FailedPath, Result};
 use crate::kinds::{Access, QpState, TransportKind};
 use crate::qp::{Core, srd};
@@ -33,7 +36,7 @@ pub(crate) struct Link {
 
 impl Link {
     /// The addresses to show in a "retries exceeded" error.
-    fn describe(&self, mtu: Mtu) -> FailedPath {
+    fn describe(&self, mtu: Mtu, socket: Option<SocketAddr>) -> FailedPath {
         let ResolvedPath { path, source } = &self.route;
         FailedPath {
             from: source.gid.octets().into(),
@@ -43,6 +46,7 @@ impl Link {
             is_ethernet: source.gid_type != GidType::InfiniBand,
             len: 0,
             longest_delivered: None,
+            socket: socket.and_then(|socket| socket_elsewhere(socket, source)),
         }
     }
 }
@@ -94,7 +98,8 @@ impl Core {
             configured.initiator_depth.min(link.responder_depth);
         let repeats_binds = self.addressing.pd().device.quirks().repeats_binds;
         self.queues.send_limits().binds.is_active = repeats_binds && link.accepts_reads;
-        self.queues.set_peer(link.accepts_writes, Some(link.describe(mtu)));
+        self.queues
+            .set_peer(link.accepts_writes, Some(link.describe(mtu, self.addressing.preferred())));
         Ok(())
     }
 

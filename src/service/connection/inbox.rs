@@ -2,11 +2,16 @@
 
 use std::collections::VecDeque;
 use std::fmt;
+use std::mem::replace;
 use std::ops::Deref;
+use std::sync::Arc;
 
 use super::receivers::Receivers;
-use crate::service::link::{Certainty, Queues};
-use crate::{Buffer, Error, ErrorKind, Exposed, Pool, Region, Success};
+use super::supply::{Supply, take_unless_last};
+use crate::service::driver::SharedReceives;
+use crate::service::link::{Certainty, Lack, LinkQueues, Litter};
+use crate::service::{Amount, Snapshot, Wait};
+use crate::{Buffer, Error, ErrorKind, Exposed, Memory, Region, Success};
 
 /// A message from the peer. It derefs to its bytes, and dropping it frees its buffer for another.
 ///
@@ -16,7 +21,7 @@ use crate::{Buffer, Error, ErrorKind, Exposed, Pool, Region, Success};
 pub struct Message {
     pub(super) buffer: Buffer,
     pub(super) success: Success,
-    pub(super) returned: Option<Region<Exposed>>,
+    pub(super) returned: Memory,
 }
 
 impl Message {
@@ -34,9 +39,20 @@ impl Message {
     }
 
     /// The range of the [`Loan`](super::Loan) that this message gave back, which the peer can no
-    /// longer reach.
+    /// longer reach. For the other kinds of region, see [`returned_memory`](Self::returned_memory).
     pub fn returned(&self) -> Option<&Region<Exposed>> {
-        self.returned.as_ref()
+        if let Memory::Exposed(range) = &self.returned { Some(range) } else { None }
+    }
+
+    /// The same for a range of any kind.
+    pub fn returned_memory(&self) -> Option<&Memory> {
+        Some(&self.returned).filter(|range| !matches!(range, Memory::None))
+    }
+
+    #[cold]
+    pub(super) fn discard(self, queues: &mut LinkQueues) {
+        queues.discard(self.buffer.into());
+        queues.discard(self.returned);
     }
 
     /// Its buffer, to change or to send on without a copy. It still counts as a kept message, and
@@ -71,41 +87,44 @@ impl fmt::Debug for Message {
 pub(super) struct Inbox {
     /// A message stays here until the poll that returns it, so cancelling loses none.
     messages: VecDeque<Message>,
-    /// The most that are posted and unread together.
+    /// The most that are posted and unread together. On an SRQ, its share of unread ones.
     depth: usize,
-    /// `None` on an SRQ, which the driver fills, and once the connection is settled.
-    pool: Option<Pool>,
+    supply: Supply,
+    /// A refill has found no buffer. On an SRQ, a receiver has found none to copy into.
     is_starved: bool,
+    /// Why messages were thrown away.
+    loss: Option<Error>,
+    received: Amount,
     pub receivers: Receivers,
 }
 
+/// A buffer that an SRQ can have back, once the link's lock is free.
+type Spared = (Buffer, Arc<SharedReceives>);
+
 impl Inbox {
-    pub fn new(depth: u32, pool: Option<Pool>) -> Self {
+    pub fn new(depth: u32, supply: Supply) -> Self {
         let depth = depth as usize;
-        let (messages, receivers) = (VecDeque::with_capacity(depth), Receivers::default());
-        Self { messages, depth, pool, is_starved: false, receivers }
+        // On an SRQ nothing has checked the depth, and most connections are idle.
+        let room = if matches!(supply, Supply::Srq(..)) { 0 } else { depth };
+        Self {
+            messages: VecDeque::with_capacity(room),
+            depth,
+            supply,
+            is_starved: false,
+            loss: None,
+            received: Amount::default(),
+            receivers: Receivers::default(),
+        }
     }
 
     #[inline(always)]
-    pub fn push(&mut self, queues: &mut Queues, message: Message) {
-        if self.messages.len() >= self.depth {
-            return self.overflow(queues);
-        }
+    pub fn push(&mut self, queues: &mut LinkQueues, message: Message) {
+        self.received.add(message.success.byte_len());
         self.messages.push_back(message);
-        self.receivers.wake_one();
-    }
-
-    /// Only on an SRQ.
-    #[cold]
-    fn overflow(&mut self, queues: &mut Queues) {
-        let message = format!(
-            "the peer sent more than {} messages that were not read yet, and would have used up \
-             the shared receives. Have it wait for replies, or raise `recv_depth`",
-            self.depth
-        );
-        queues.end(Error::new(ErrorKind::LimitExceeded, message), Certainty::Certain);
-        // What comes after a gap must not be read.
-        self.depth = 0;
+        self.receivers.wake_one(&mut queues.deferred);
+        if self.is_starved {
+            self.refill(queues);
+        }
     }
 
     #[inline]
@@ -113,31 +132,59 @@ impl Inbox {
         self.messages.is_empty()
     }
 
+    #[inline]
+    pub fn is_on_srq(&self) -> bool {
+        matches!(self.supply, Supply::Srq(..))
+    }
+
     /// Only if there is a message. It is taken last, and so moves straight to the caller.
     #[inline(always)]
-    pub fn pop(&mut self, queues: &mut Queues) -> Message {
+    pub fn pop(&mut self, queues: &mut LinkQueues) -> Message {
         self.refill_beside(queues, self.messages.len() - 1);
         self.messages.pop_front().expect("the caller asked `is_empty`")
     }
 
+    /// The first message, as a copy if the SRQ is short. `None` if that has to wait for memory.
+    pub fn pop_from_srq(&mut self, queues: &mut LinkQueues) -> Option<(Message, Option<Spared>)> {
+        let Supply::Srq(srq, reserve) = &mut self.supply else { return None };
+        let first = self.messages.front_mut()?;
+        let mut spared = None;
+        if srq.is_short() {
+            if let Some(mut copy) = reserve.take() {
+                copy.set(&first.buffer).expect("both pools have one size");
+                spared = Some((replace(&mut first.buffer, copy), srq.clone()));
+            } else if reserve.has_buffers() && !queues.is_settled() {
+                self.is_starved = true;
+                queues.ring();
+                return None;
+            }
+        }
+        // Others may have been woken for their messages, and have had to wait again.
+        if replace(&mut self.is_starved, false) {
+            self.receivers.wake_up_to(self.messages.len(), &mut queues.deferred);
+        }
+        self.messages.pop_front().map(|message| (message, spared))
+    }
+
     /// Posts the receives that are missing.
-    pub fn refill(&mut self, queues: &mut Queues) {
+    pub fn refill(&mut self, queues: &mut LinkQueues) {
         self.refill_beside(queues, self.messages.len());
     }
 
-    /// The same, beginning with `first`.
-    pub fn supply(&mut self, queues: &mut Queues, first: Buffer) {
-        if queues.receives() as usize + self.messages.len() < self.depth {
-            queues.post_recv(first);
-        }
-        self.refill(queues);
+    fn has_room(&self, queues: &LinkQueues, unread: usize) -> bool {
+        queues.receives() as usize + unread < self.depth && queues.is_running()
     }
 
-    fn refill_beside(&mut self, queues: &mut Queues, unread: usize) {
-        let Some(pool) = &self.pool else { return };
-        while queues.receives() as usize + unread < self.depth && queues.is_running() {
-            let Some(buffer) = pool.take() else {
-                if !std::mem::replace(&mut self.is_starved, true) {
+    fn refill_beside(&mut self, queues: &mut LinkQueues, unread: usize) {
+        while self.has_room(queues, unread) {
+            let taken = match &mut self.supply {
+                Supply::Own(pool) => pool.take(),
+                Supply::Shared(pool, reserve) => take_unless_last(pool)
+                    .or_else(|| if queues.receives() == 0 { reserve.take() } else { None }),
+                Supply::Srq(..) | Supply::Released => return,
+            };
+            let Some(buffer) = taken else {
+                if !replace(&mut self.is_starved, true) || queues.receives() == 0 {
                     queues.ring();
                 }
                 return;
@@ -147,24 +194,83 @@ impl Inbox {
         self.is_starved = false;
     }
 
-    pub fn starved_of(&self) -> Option<Pool> {
-        self.pool.as_ref().filter(|_| self.is_starved).cloned()
-    }
-
-    /// A receiver gives up. If it was woken for a message that is still there, the next one is.
-    pub fn cancel(&mut self, ticket: u64) {
-        if self.receivers.leave(ticket) && !self.messages.is_empty() {
-            self.receivers.wake_one();
+    pub fn lack(&self, queues: &LinkQueues) -> Option<Lack> {
+        match &self.supply {
+            _ if !self.is_starved => None,
+            Supply::Own(pool) => Some(Lack::BufferOf(pool.clone())),
+            // The next message to arrive is a reason to try again. And a place in the pool's line
+            // would take the buffers that the program needs for its replies.
+            Supply::Shared(..) if queues.receives() > 0 => None,
+            _ => Some(Lack::Time),
         }
     }
 
-    #[cold]
-    pub fn discard(&mut self) {
-        self.messages.clear();
+    pub fn supply(&mut self, queues: &mut LinkQueues, buffer: Option<Buffer>) {
+        match buffer {
+            Some(buffer) if self.has_room(queues, self.messages.len()) => queues.post_recv(buffer),
+            Some(buffer) => queues.discard(buffer.into()),
+            None if self.is_on_srq() => {
+                self.is_starved = false;
+                return self.receivers.wake_up_to(self.messages.len(), &mut queues.deferred);
+            }
+            None => {}
+        }
+        self.refill(queues);
     }
 
-    pub fn settle(&mut self) {
-        self.pool = None;
-        self.receivers.wake_all();
+    /// A receiver leaves the line. If it was woken for a message that is still there, the next is.
+    pub fn cancel(&mut self, queues: &mut LinkQueues, ticket: u64) {
+        if self.receivers.leave(ticket, &mut queues.deferred) && !self.messages.is_empty() {
+            self.receivers.wake_one(&mut queues.deferred);
+        }
+    }
+
+    /// Throws away all but the first `kept`.
+    pub fn truncate(&mut self, queues: &mut LinkQueues, kept: usize) {
+        let kept = kept.min(self.messages.len());
+        self.messages.drain(kept..).for_each(|message| message.discard(queues));
+    }
+
+    pub fn excess_on_srq(&self, queues: &LinkQueues) -> Option<usize> {
+        let excess = self.messages.len().saturating_sub(self.depth);
+        (self.is_on_srq() && (excess > 0 || !queues.has_ended())).then_some(excess)
+    }
+
+    pub fn cut_off(&mut self, queues: &mut LinkQueues) {
+        let message = format!(
+            "the peer was {} messages ahead of `recv`, and those had used up the shared receives \
+             of all connections, so all but {} were dropped. Have it wait for replies, read \
+             sooner, keep fewer messages, or enlarge the SRQ's pool",
+            self.messages.len(),
+            self.depth
+        );
+        let reason = self.loss.insert(Error::new(ErrorKind::LimitExceeded, message));
+        queues.end(reason.clone(), Certainty::Certain);
+        self.truncate(queues, self.depth);
+    }
+
+    /// What `recv` says at the end. Messages can be dropped after the link has its `verdict`.
+    pub fn explain(&self, verdict: Error) -> Error {
+        self.loss.clone().unwrap_or(verdict)
+    }
+
+    /// Unread messages still hold buffers of an SRQ, so that stays until they are gone.
+    pub fn release(&mut self, queues: &mut LinkQueues) {
+        if self.is_on_srq() && !self.is_empty() {
+            return;
+        }
+        match replace(&mut self.supply, Supply::Released) {
+            Supply::Own(pool) | Supply::Shared(pool, _) => queues.leave(Litter::Pool(pool)),
+            // The driver, which the supervisor still has, holds the SRQ too.
+            Supply::Srq(..) | Supply::Released => {}
+        }
+    }
+
+    pub fn describe(&self, queues: &LinkQueues, snapshot: &mut Snapshot) {
+        snapshot.received = self.received;
+        snapshot.unread = Amount::of(self.messages.iter().map(|it| it.success.byte_len()));
+        let lacks_buffer = self.is_starved && queues.receives() == 0;
+        snapshot.waits_for.extend((self.messages.len() >= self.depth).then_some(Wait::Reader));
+        snapshot.waits_for.extend(lacks_buffer.then_some(Wait::Buffer));
     }
 }

@@ -4,131 +4,117 @@ use super::Message;
 use super::inbox::Inbox;
 use super::loans::Loans;
 use super::requests::Requests;
-use crate::service::link::{Protocol, Queues, Setup};
-use crate::service::{Config, Driver};
-use crate::{Buffer, Completion, Error, ErrorKind, Exposed, Memory, Pool, Region, Result, Success};
-
-const DEFAULT_MESSAGE_SIZE: usize = 4 << 10;
+use super::supply::Supply;
+use crate::service::link::{Farewell, Lack, LinkQueues, LinkSetup, Protocol};
+use crate::service::{Config, Driver, Snapshot};
+use crate::{Buffer, Completion, Memory, Result, Success};
 
 pub(super) struct Messages {
     pub requests: Requests,
     pub inbox: Inbox,
     pub loans: Loans,
-    /// The last handle was dropped, so nobody will read.
-    is_abandoned: bool,
+    /// Nobody will read what comes now: the last handle was dropped, or earlier messages were.
+    is_deaf: bool,
 }
 
 impl Messages {
-    pub async fn set_up(driver: &Driver, config: &Config) -> Result<Setup<Self>> {
+    pub async fn set_up(driver: &Driver, config: &Config) -> Result<LinkSetup<Self>> {
         config.check()?;
-        let depth = config.recv_depth;
-        let shape = config.qp.clone().send_depth(config.send_depth).recv_depth(depth);
-        let qp = driver.create_qp(shape, true).await?;
-        if let Some(given) = driver.srq_pool().or(config.recv_pool.as_ref()) {
-            check_size(given, config)?;
-        }
-        let size = config.message_size.unwrap_or(DEFAULT_MESSAGE_SIZE).max(1);
-        let pool = match &config.recv_pool {
-            _ if driver.srq_pool().is_some() => None,
-            Some(pool) => Some(pool.clone()),
-            None => Some(driver.alloc_pool(2 * depth as usize, size)?),
-        };
-        let receives = pool.as_ref().map_or(Ok(Vec::new()), |pool| first_receives(pool, depth))?;
-        let inbox = Inbox::new(depth, pool);
+        let shape = config.qp.clone().send_depth(config.send_depth).recv_depth(config.recv_depth);
+        let qp = driver.create_qp(shape, true)?;
+        let (supply, receives) = Supply::new(driver, config)?;
         let messages = Self {
             requests: Requests::default(),
-            inbox,
+            inbox: Inbox::new(config.recv_depth, supply),
             loans: Loans::default(),
-            is_abandoned: false,
+            is_deaf: false,
         };
-        Setup::new(driver, config, qp, receives.into_iter(), messages)
+        LinkSetup::new(driver, config, qp, receives, messages).await
     }
-}
-
-fn check_size(pool: &Pool, config: &Config) -> Result<()> {
-    let Some(size) = config.message_size.filter(|size| *size > pool.buffer_size()) else {
-        return Ok(());
-    };
-    let message = format!(
-        "`message_size` is {size}, and the buffers of the pool that receives hold only {} bytes",
-        pool.buffer_size()
-    );
-    Err(Error::new(ErrorKind::InvalidArgument, message))
-}
-
-/// Idle connections keep their buffers posted, so one that began with too few might never get any.
-fn first_receives(pool: &Pool, depth: u32) -> Result<Vec<Buffer>> {
-    let receives: Vec<Buffer> = (0..depth).map_while(|_| pool.take()).collect();
-    if receives.len() == depth as usize {
-        return Ok(receives);
-    }
-    let message = format!(
-        "`recv_pool` has {} of its {} buffers free, and each connection keeps {depth} posted. \
-         Make the pool larger, or lower `recv_depth`",
-        receives.len(),
-        pool.count()
-    );
-    Err(Error::new(ErrorKind::OutOfResources, message))
 }
 
 impl Protocol for Messages {
-    const MAY_MEET_RNR: bool = true;
+    const IS_STREAM: bool = false;
 
     #[inline(always)]
-    fn sent(&mut self, queues: &mut Queues, memory: Memory, succeeded: bool) {
-        self.requests.complete(memory, succeeded);
+    fn sent(&mut self, queues: &mut LinkQueues, memory: Memory, succeeded: bool) {
+        self.requests.complete(queues, memory, succeeded);
         self.requests.advance(queues);
     }
 
     #[inline(always)]
     fn received(
         &mut self,
-        queues: &mut Queues,
+        queues: &mut LinkQueues,
         buffer: Buffer,
         success: Success,
-        returned: Option<Region<Exposed>>,
+        returned: Memory,
     ) {
-        self.inbox.push(queues, Message { buffer, success, returned });
-        if self.is_abandoned {
-            self.inbox.discard();
-            self.advance(queues);
+        let message = Message { buffer, success, returned };
+        if self.is_deaf {
+            message.discard(queues);
+            return self.advance(queues);
         }
+        self.inbox.push(queues, message);
     }
 
-    fn take_back(&mut self, receive: &Completion) -> Option<Region<Exposed>> {
-        self.loans.take_back(receive.result().ok()?.invalidated_key()?, receive)
+    fn take_back(&mut self, queues: &mut LinkQueues, receive: &Completion) -> Memory {
+        self.loans.take_back(queues, receive).unwrap_or_default()
     }
 
     #[inline]
-    fn advance(&mut self, queues: &mut Queues) {
+    fn advance(&mut self, queues: &mut LinkQueues) {
         self.requests.advance(queues);
         // A peer may have to finish its own sends before it takes ours, so those are received and
         // discarded. Once nothing of ours is left, it should learn that nobody reads them.
-        if !self.is_abandoned || !self.is_finished() {
+        if !self.is_deaf || !self.requests.is_finished() {
             self.inbox.refill(queues);
         }
     }
 
-    fn is_finished(&self) -> bool {
-        self.requests.is_finished()
+    fn abandon(&mut self, queues: &mut LinkQueues) {
+        self.is_deaf = true;
+        self.inbox.truncate(queues, 0);
     }
 
-    fn abandon(&mut self) {
-        self.is_abandoned = true;
-        self.inbox.discard();
+    fn farewell(&self) -> Farewell {
+        if self.requests.is_finished() { Farewell::Complete } else { Farewell::Delivering }
     }
 
-    fn settle(&mut self) {
-        self.loans.settle();
-        self.requests.settle();
-        self.inbox.settle();
+    fn release(&mut self, queues: &mut LinkQueues) {
+        self.loans.release(queues);
+        self.inbox.release(queues);
     }
 
-    fn starved_of(&self) -> Option<Pool> {
-        self.inbox.starved_of()
+    fn settle(&mut self, queues: &mut LinkQueues) {
+        self.requests.settle(queues);
+        self.inbox.receivers.wake_all(&mut queues.deferred);
     }
 
-    fn supply(&mut self, queues: &mut Queues, buffer: Buffer) {
+    fn lack(&self, queues: &LinkQueues) -> Option<Lack> {
+        self.inbox.lack(queues)
+    }
+
+    fn supply(&mut self, queues: &mut LinkQueues, buffer: Option<Buffer>) {
         self.inbox.supply(queues, buffer);
+    }
+
+    fn revoked_loans(&self) -> u64 {
+        self.loans.revoked()
+    }
+
+    fn excess_on_srq(&self, queues: &LinkQueues) -> Option<usize> {
+        self.inbox.excess_on_srq(queues)
+    }
+
+    fn cut_off(&mut self, queues: &mut LinkQueues) {
+        self.is_deaf = true;
+        self.inbox.cut_off(queues);
+    }
+
+    fn describe(&self, queues: &LinkQueues, snapshot: &mut Snapshot) {
+        self.requests.describe(snapshot);
+        self.inbox.describe(queues, snapshot);
+        snapshot.loans = self.loans.count();
     }
 }

@@ -7,6 +7,7 @@ mod messages;
 mod payload;
 mod receivers;
 mod requests;
+mod supply;
 
 use std::fmt;
 use std::net::SocketAddr;
@@ -14,15 +15,17 @@ use std::sync::Arc;
 
 use tokio::io::{AsyncRead, AsyncWrite};
 
-use self::futures::{Announce, Perform, Receive};
+use self::futures::{Announce, NextMessage, Perform};
 pub use self::inbox::Message;
 pub use self::loans::Loan;
 use self::messages::Messages;
 pub use self::payload::{Failed, Payload};
-use self::requests::Operation;
-use super::link::{Owner, State};
-use super::{Config, Driver};
-use crate::{Access, Buffer, Error, Exposed, Memory, Region, RemoteSlice, Result, Writable};
+use self::requests::Errand;
+pub(super) use self::supply::{RETRY_PAUSE, take_unless_last};
+use super::driver::Tenant;
+use super::link::{LinkState, OwnedLink, note_failure};
+use super::{Config, Driver, Snapshot};
+use crate::{Access, Buffer, Error, Memory, Region, RegionKind, RemoteSlice, Result, Writable};
 
 /// An RC connection with a future for each request. Clones are the same connection, and any number
 /// of tasks can use it at once. The [module](super) has an example.
@@ -56,7 +59,7 @@ use crate::{Access, Buffer, Error, Exposed, Memory, Region, RemoteSlice, Result,
 /// [`Completion`](crate::ErrorKind::Completion) that failed. Messages that had arrived can still be
 /// read first.
 #[derive(Clone)]
-pub struct Connection(Arc<Owner<Messages>>);
+pub struct Connection(Arc<OwnedLink<Messages>>);
 
 /// Gives the memory back, with success or with failure.
 macro_rules! request {
@@ -78,7 +81,7 @@ impl Connection {
     where
         S: AsyncRead + AsyncWrite + Send + Unpin + 'static,
     {
-        Ok(Self(Messages::set_up(driver, config).await?.over(stream).await?.into()))
+        Self::of(async { Messages::set_up(driver, config).await?.over(stream).await }.await)
     }
 
     /// Connects through rdma_cm to an address or a host name, with a port, and sends up to 56 bytes
@@ -106,7 +109,7 @@ impl Connection {
         let connect = |route| async move {
             Messages::set_up(driver, config).await?.connect(route, private_data).await
         };
-        Ok(Self(super::link::cm::try_routes(server, config.timeout, connect).await?.into()))
+        Self::of(super::link::cm::try_routes(server, config.timeout, connect).await)
     }
 
     /// Accepts a request from a [`cm::Listener`](crate::cm::Listener), with up to 196 bytes of
@@ -141,7 +144,11 @@ impl Connection {
         config: &Config,
     ) -> Result<Self> {
         let setup = Messages::set_up(driver, config).await;
-        Ok(Self(super::link::Setup::accept(setup, incoming, private_data).await?.into()))
+        Self::of(super::link::LinkSetup::accept(setup, incoming, private_data).await)
+    }
+
+    fn of(connected: Result<OwnedLink<Messages>>) -> Result<Self> {
+        connected.map(|link| Self(link.into())).inspect_err(note_failure)
     }
 
     /// The next message. Each goes to one caller, and callers that wait are woken in turn.
@@ -150,51 +157,56 @@ impl Connection {
     /// Why the connection is over, once every message that had arrived was read.
     #[inline]
     pub fn recv(&self) -> impl Future<Output = Result<Message>> + Send {
-        Receive { link: &self.0, ticket: None }
+        NextMessage { link: &self.0, ticket: None }
     }
 
     /// Sends `memory` as one message, and ends when the peer's device has it.
     #[inline]
     pub fn send<M: Payload>(&self, memory: M) -> request!(M) {
-        Perform::new(&self.0, || Operation::Send, memory)
+        Perform::new(&self.0, || Errand::Send, memory)
     }
 
     /// A send whose receiver also gets `imm`.
     #[inline]
     pub fn send_with_imm<M: Payload>(&self, memory: M, imm: u32) -> request!(M) {
-        Perform::new(&self.0, move || Operation::SendWithImm(imm), memory)
+        Perform::new(&self.0, move || Errand::SendWithImm(imm), memory)
     }
 
-    /// A send whose bytes tell the peer of `loan`. If it is dropped before the device has it, the
-    /// peer will never give the range back, so the loan is revoked.
+    /// A send whose bytes tell the peer of `loan`. If it is refused, or dropped before the device
+    /// has it, the peer will never give the range back. So the loan is revoked, unless another of
+    /// these calls has announced it.
+    ///
+    /// # Errors
+    /// Also [`InvalidArgument`](crate::ErrorKind::InvalidArgument) for a loan that has ended or is
+    /// of another connection. Nothing is sent then, and that loan stays as it is.
     pub fn send_lending<'c, M: Payload>(&'c self, memory: M, loan: &'c Loan) -> request!(M) {
-        Announce { send: Perform::new(&self.0, || Operation::Send, memory), loan }
+        Announce { send: Perform::new(&self.0, || Errand::Send, memory), loan }
     }
 
     /// A send that also gives back the range that the peer has [lent](Self::lend). Verbs have no
     /// form of it with immediate data.
     #[inline]
     pub fn send_with_invalidate<M: Payload>(&self, memory: M, lent: RemoteSlice) -> request!(M) {
-        Perform::new(&self.0, move || Operation::SendWithInvalidate(lent), memory)
+        Perform::new(&self.0, move || Errand::SendWithInvalidate(lent), memory)
     }
 
     /// Writes `memory` to the start of `to`. The peer is not told.
     #[inline]
     pub fn write<M: Payload>(&self, memory: M, to: RemoteSlice) -> request!(M) {
-        Perform::new(&self.0, move || Operation::Write(to), memory)
+        Perform::new(&self.0, move || Errand::Write(to), memory)
     }
 
     /// A write that the peer also receives, as an empty message with `imm`.
     #[inline]
     pub fn write_with_imm<M: Payload>(&self, memory: M, to: RemoteSlice, imm: u32) -> request!(M) {
-        Perform::new(&self.0, move || Operation::WriteWithImm(to, imm), memory)
+        Perform::new(&self.0, move || Errand::WriteWithImm(to, imm), memory)
     }
 
     /// Fills the *length* of `memory` from the start of `from`. [`Buffer::sized_for`] gives a used
     /// buffer the length of the whole slice.
     #[inline]
     pub fn read<M: Payload + Writable>(&self, memory: M, from: RemoteSlice) -> request!(M) {
-        Perform::new(&self.0, move || Operation::Read(from), memory)
+        Perform::new(&self.0, move || Errand::Read(from), memory)
     }
 
     /// Adds to the first word of `word`, and gives the value that it had. The device puts that into
@@ -205,7 +217,7 @@ impl Connection {
         word: RemoteSlice,
         add: u64,
     ) -> Result<(u64, Buffer), Failed<Buffer>> {
-        self.atomic(Operation::FetchAdd(word, add), scratch).await
+        self.atomic(Errand::FetchAdd(word, add), scratch).await
     }
 
     /// Replaces the first word of `word` with `new` if it equals `expected`, and gives the value
@@ -217,17 +229,20 @@ impl Connection {
         expected: u64,
         new: u64,
     ) -> Result<(u64, Buffer), Failed<Buffer>> {
-        self.atomic(Operation::CompareSwap(word, expected, new), scratch).await
+        self.atomic(Errand::CompareSwap(word, expected, new), scratch).await
     }
 
     async fn atomic(
         &self,
-        operation: Operation,
+        operation: Errand,
         mut scratch: Buffer,
     ) -> Result<(u64, Buffer), Failed<Buffer>> {
         // The post refuses a buffer that is too small, and says so.
+        let len = scratch.len();
         let _ = scratch.set_len(size_of::<u64>());
-        let scratch = Perform::new(&self.0, move || operation, scratch).await?;
+        let as_given = |mut scratch: Buffer| scratch.set_len(len).ok().map(|()| scratch);
+        let performed = Perform::new(&self.0, move || operation, scratch).await;
+        let scratch = performed.map_err(|failed| failed.map(as_given))?;
         Ok((scratch.first_chunk().map_or(0, |old| u64::from_ne_bytes(*old)), scratch))
     }
 
@@ -235,26 +250,40 @@ impl Connection {
     /// the loan's [`remote`](Loan::remote) with [`send_lending`](Self::send_lending). [`Loan`] says
     /// how that ends.
     ///
-    /// The range comes from [`Pd::expose`](crate::Pd::expose), with [`Access::NONE`] if only loans
-    /// shall reach it. A [`Buffer`] cannot be lent, since the peer could change it under a borrow.
+    /// The range is of a region of any kind, registered with [`Access::NONE`] if only loans shall
+    /// reach it. [`ReadOnly`](crate::ReadOnly) memory is lent only for reading. A [`Buffer`] cannot
+    /// be lent, since the peer could change it under a borrow.
     ///
     /// # Errors
     /// [`Unsupported`](crate::ErrorKind::Unsupported) on a device without windows, and
-    /// [`LimitExceeded`](crate::ErrorKind::LimitExceeded) while 1,024 loans have not ended.
-    pub async fn lend(&self, range: Region<Exposed>, access: Access) -> Result<Loan> {
+    /// [`LimitExceeded`](crate::ErrorKind::LimitExceeded) while 1,024 loans have not ended. The bind
+    /// is refused like any request, as for a range of another protection domain.
+    pub async fn lend<K: RegionKind>(&self, range: Region<K>, access: Access) -> Result<Loan> {
         let window = {
-            let State { queues, protocol } = &mut *self.0.lock();
+            let LinkState { queues, protocol } = &mut *self.0.lock();
             protocol.loans.window(queues)
         };
         let Some(window) = window else { return Err(self.closed().await) };
-        let bind =
-            Perform::new(&self.0, move || Operation::Bind(range, access), Memory::Window(window?));
-        let Memory::Window(window) = bind.await? else { unreachable!("a bind gives its window") };
+        let bind = Errand::Bind(K::into_memory(range.clone()), access);
+        let bound = Perform::new(&self.0, move || bind, Memory::Window(window?)).await?;
+        let Memory::Window(window) = bound else { unreachable!("a bind gives its window") };
         let remote = window.remote().expect("the bind succeeded");
-        let State { queues, protocol } = &mut *self.0.lock();
-        queues.verdict().map_or(Ok(()), Err)?;
-        let id = protocol.loans.insert(remote.key(), window)?;
-        Ok(Loan { link: self.0.link().clone(), remote, id })
+        let id = {
+            let LinkState { queues, protocol } = &mut *self.0.lock();
+            (!queues.has_ended()).then(|| protocol.loans.insert(remote.key(), window, &range))
+        };
+        let Some(id) = id else { return Err(self.closed().await) };
+        Ok(Loan { link: self.0.link().clone(), remote, id: id? })
+    }
+
+    /// Waits until no loan of this connection has any part of `range`, and so the peer cannot reach
+    /// it. Await this before you use the range of a cancelled call again: that call's loan ends
+    /// when the peer's late reply has arrived, or when the connection does.
+    ///
+    /// A peer that never replies keeps the range. To stop waiting for one, [`abort`](Self::abort).
+    pub async fn reclaimed<K: RegionKind>(&self, range: &Region<K>) {
+        let extent = loans::Extent::of(range);
+        self.0.until_ready(|state| (!state.protocol.loans.covers(extent)).then_some(())).await;
     }
 
     /// How many loans have not ended.
@@ -276,7 +305,7 @@ impl Connection {
     /// Disconnects without finishing anything. Requests that have no result yet fail, and may have
     /// been carried out in full, in part or not at all.
     pub fn abort(&self) {
-        self.0.abort();
+        self.0.abort("this side aborted the connection");
     }
 
     /// Waits until the connection is over and its queue pair is dropped, and gives the reason.
@@ -284,14 +313,19 @@ impl Connection {
         self.0.settled().await
     }
 
-    /// Our address, if rdma_cm made the connection.
-    pub fn local_addr(&self) -> Option<SocketAddr> {
-        self.0.addresses.map(|(local, _)| local)
+    /// Its counts, and what it waits for.
+    pub fn snapshot(&self) -> Snapshot {
+        self.0.snapshot()
     }
 
-    /// The peer's address, if rdma_cm made the connection.
+    /// Our address, if rdma_cm or a tokio `TcpStream` made the connection.
+    pub fn local_addr(&self) -> Option<SocketAddr> {
+        self.0.local_addr()
+    }
+
+    /// The peer's address, if rdma_cm or a tokio `TcpStream` made the connection.
     pub fn peer_addr(&self) -> Option<SocketAddr> {
-        self.0.addresses.map(|(_, peer)| peer)
+        self.0.peer_addr()
     }
 
     /// What the peer sent along through rdma_cm, padded with zeros by the protocol.
@@ -302,6 +336,6 @@ impl Connection {
 
 impl fmt::Debug for Connection {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.0.describe("Connection", f)
+        write!(f, "Connection({})", self.snapshot())
     }
 }

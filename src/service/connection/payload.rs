@@ -97,8 +97,8 @@ impl<M> Failed<M> {
         Self { error, memory }
     }
 
-    /// Why it failed. Unless the kind is [`Post`](ErrorKind::Post), which refuses this request
-    /// alone, it is the reason that the connection is over.
+    /// Why it failed. Unless the kind is [`Post`](ErrorKind::Post) or
+    /// [`InvalidArgument`](ErrorKind::InvalidArgument), which refuse this request alone, it is the reason that the connection is over.
     pub fn error(&self) -> &Error {
         &self.error
     }
@@ -138,7 +138,7 @@ impl<M> fmt::Debug for Failed<M> {
 
 impl<M> std::error::Error for Failed<M> {
     fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
-        Some(&self.error)
+        Some(self.error.as_source())
     }
 }
 

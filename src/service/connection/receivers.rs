@@ -1,65 +1,74 @@
 //! The tasks that wait for a message.
 
 use std::collections::VecDeque;
+use std::mem::take;
 use std::task::Waker;
+
+use crate::service::wakers::{Deferred, Sleeper};
 
 #[derive(Default)]
 pub(super) struct Receivers {
     /// By rising ticket.
-    waiting: VecDeque<(u64, Waker)>,
+    waiting: VecDeque<(u64, Sleeper)>,
     /// One for each message that came, until its task has looked.
-    woken: VecDeque<(u64, Waker)>,
+    woken: VecDeque<(u64, Sleeper)>,
     /// Of the task that left last, which mostly waits again at once.
-    spare: Option<Waker>,
+    spare: Sleeper,
     next_ticket: u64,
 }
 
 impl Receivers {
     #[inline]
-    pub fn wake_one(&mut self) {
-        if let Some((ticket, waker)) = self.waiting.pop_front() {
-            waker.wake_by_ref();
-            self.woken.push_back((ticket, waker));
+    pub fn wake_one(&mut self, deferred: &mut Deferred) {
+        if let Some((ticket, mut sleeper)) = self.waiting.pop_front() {
+            sleeper.wake(deferred);
+            self.woken.push_back((ticket, sleeper));
         }
+    }
+
+    pub fn wake_up_to(&mut self, count: usize, deferred: &mut Deferred) {
+        (0..count.min(self.waiting.len())).for_each(|_| self.wake_one(deferred));
     }
 
     /// Puts a task in line, where it keeps the place of its `ticket`. Gives the ticket.
     #[inline]
-    pub fn wait(&mut self, ticket: Option<u64>, waker: &Waker) -> u64 {
+    pub fn wait(&mut self, ticket: Option<u64>, waker: &Waker, deferred: &mut Deferred) -> u64 {
         let Some(ticket) = ticket else {
-            let waker = self.reuse(waker);
+            let sleeper = self.reuse(waker, deferred);
             self.next_ticket += 1;
-            self.waiting.push_back((self.next_ticket, waker));
+            self.waiting.push_back((self.next_ticket, sleeper));
             // Every waiter may be woken, and the driver should not allocate then.
             self.woken.reserve(self.waiting.len());
             return self.next_ticket;
         };
         match self.place_of(ticket) {
-            Ok(place) => self.waiting[place].1.clone_from(waker),
+            Ok(place) => self.waiting[place].1.remember(waker, deferred),
             Err(place) => {
-                self.leave(ticket);
-                let waker = self.reuse(waker);
-                self.waiting.insert(place, (ticket, waker));
+                self.leave(ticket, deferred);
+                let sleeper = self.reuse(waker, deferred);
+                self.waiting.insert(place, (ticket, sleeper));
             }
         }
         ticket
     }
 
     #[inline]
-    fn reuse(&mut self, waker: &Waker) -> Waker {
-        self.spare.take().filter(|spare| spare.will_wake(waker)).unwrap_or_else(|| waker.clone())
+    fn reuse(&mut self, waker: &Waker, deferred: &mut Deferred) -> Sleeper {
+        self.spare.remember(waker, deferred);
+        take(&mut self.spare)
     }
 
     /// True if the task had been woken.
     #[inline]
-    pub fn leave(&mut self, ticket: u64) -> bool {
-        let was_woken = self.woken.iter().position(|(woken, _)| *woken == ticket);
-        let entry = match was_woken {
-            Some(place) => self.woken.swap_remove_front(place),
-            None => self.place_of(ticket).ok().and_then(|place| self.waiting.remove(place)),
-        };
-        self.spare = entry.map(|(_, waker)| waker);
-        was_woken.is_some()
+    pub fn leave(&mut self, ticket: u64, deferred: &mut Deferred) -> bool {
+        if let Some(place) = self.woken.iter().position(|(woken, _)| *woken == ticket) {
+            // Waking has taken a foreign waker out of it.
+            self.spare = self.woken.swap_remove_front(place).unwrap_or_default().1;
+            return true;
+        }
+        let entry = self.place_of(ticket).ok().and_then(|place| self.waiting.remove(place));
+        entry.unwrap_or_default().1.forget(deferred);
+        false
     }
 
     #[inline]
@@ -70,7 +79,7 @@ impl Receivers {
         self.waiting.binary_search_by_key(&ticket, |(ticket, _)| *ticket)
     }
 
-    pub fn wake_all(&mut self) {
-        std::mem::take(self).waiting.into_iter().for_each(|(_, waker)| waker.wake());
+    pub fn wake_all(&mut self, deferred: &mut Deferred) {
+        take(self).waiting.into_iter().for_each(|(_, mut sleeper)| sleeper.wake_once(deferred));
     }
 }

@@ -8,13 +8,14 @@ use std::mem;
 use std::task::{Poll, Waker};
 
 use super::{Failed, Payload};
-use crate::service::link::Queues;
-use crate::service::remember;
-use crate::{Access, Error, Exposed, Memory, Rc, Readable, Refused, Region};
+use crate::service::link::LinkQueues;
+use crate::service::wakers::Sleeper;
+use crate::service::{Amount, Snapshot};
+use crate::{Access, Error, Memory, Rc, Readable, Refused, Window};
 use crate::{RemoteSlice, Request};
 
 /// A request without its memory.
-pub(super) enum Operation {
+pub(super) enum Errand {
     Send,
     SendWithImm(u32),
     SendWithInvalidate(RemoteSlice),
@@ -23,12 +24,13 @@ pub(super) enum Operation {
     Read(RemoteSlice),
     CompareSwap(RemoteSlice, u64, u64),
     FetchAdd(RemoteSlice, u64),
-    Bind(Region<Exposed>, Access),
+    /// `lend` has a clone of the range, so no owner is dropped with this.
+    Bind(Memory, Access),
 }
 
-impl Operation {
+impl Errand {
     #[inline]
-    fn fits(&self, queues: &Queues) -> bool {
+    fn fits(&self, queues: &LinkQueues) -> bool {
         if matches!(self, Self::Bind(..)) { queues.can_bind() } else { queues.can_send() }
     }
 
@@ -36,13 +38,13 @@ impl Operation {
     #[inline(always)]
     fn post(
         self,
-        queues: &mut Queues,
+        queues: &mut LinkQueues,
         memory: Memory,
         inline: &[u8],
     ) -> Result<(), (Error, Memory)> {
         let request = match (self, memory) {
             (Self::Bind(range, access), Memory::Window(window)) => {
-                let posted = queues.bind(window, range, access);
+                let posted = queues.bind(bind(window, range, access));
                 return posted.map_err(|refused| failed(refused, Memory::Window));
             }
             (operation, _) if !inline.is_empty() => {
@@ -72,6 +74,31 @@ impl Operation {
     }
 }
 
+fn bind(window: Window, range: Memory, access: Access) -> Request<Rc, Window> {
+    match range {
+        Memory::Exposed(range) => Request::bind(window, range, access),
+        Memory::ReadOnly(range) => Request::bind(window, range, access),
+        Memory::DmaBuf(range) => Request::bind(window, range, access),
+        _ => unreachable!("`lend` takes a region"),
+    }
+}
+
+#[inline(always)]
+fn byte_len(memory: &Memory) -> usize {
+    match memory {
+        Memory::Buffer(buffer) => buffer.len(),
+        Memory::ReadOnly(region) => region.len(),
+        Memory::Exposed(region) => region.len(),
+        Memory::DmaBuf(region) => region.len(),
+        Memory::List(pieces) => byte_len_of_list(pieces),
+        _ => 0,
+    }
+}
+
+fn byte_len_of_list(pieces: &[Memory]) -> usize {
+    pieces.iter().map(byte_len).sum()
+}
+
 #[cold]
 fn failed<T>(refused: Refused<T>, erase: impl FnOnce(T) -> Memory) -> (Error, Memory) {
     let (reason, memory) = refused.into_parts();
@@ -81,35 +108,37 @@ fn failed<T>(refused: Refused<T>, erase: impl FnOnce(T) -> Memory) -> (Error, Me
 #[derive(Default)]
 pub(super) struct Requests {
     /// It grows to the most requests that there were at once.
-    slots: Vec<Slot>,
+    slots: Vec<RequestSlot>,
     free: Vec<usize>,
     /// In the order of the send queue, which is that of its completions.
     posted: VecDeque<usize>,
     /// By rising ticket.
-    waiting: VecDeque<Waiting>,
+    waiting: VecDeque<InLine>,
     next_ticket: u64,
     /// Used copies of inline bytes, kept for their capacity.
     copies: Vec<Vec<u8>>,
+    sent: Amount,
+    fetched: Amount,
 }
 
-struct Waiting {
+struct InLine {
     ticket: u64,
     slot: usize,
-    operation: Operation,
+    operation: Errand,
     inline: Option<Vec<u8>>,
 }
 
 #[derive(Default)]
-struct Slot {
-    stage: Stage,
+struct RequestSlot {
+    stage: RequestStage,
     /// Empty while the device has the request.
     memory: Memory,
     /// It outlasts the request: the slot freed last is taken first, mostly by the same task.
-    waker: Option<Waker>,
+    sleeper: Sleeper,
 }
 
 #[derive(Default)]
-enum Stage {
+enum RequestStage {
     /// With its ticket.
     Waiting(u64),
     #[default]
@@ -122,17 +151,13 @@ enum Stage {
     Flushed,
 }
 
-impl Slot {
+impl RequestSlot {
     /// Even a refusal takes a turn of its task, so a loop of them starves no other.
     #[cold]
-    fn refuse(&mut self, reason: Error, memory: Memory) {
-        (self.stage, self.memory) = (Stage::Refused(reason), memory);
-        self.wake();
-    }
-
-    #[inline]
-    fn wake(&self) {
-        self.waker.iter().for_each(Waker::wake_by_ref);
+    fn refuse(&mut self, queues: &mut LinkQueues, reason: Error, memory: Memory) {
+        self.stage = RequestStage::Refused(reason);
+        self.memory = memory;
+        self.sleeper.wake(&mut queues.deferred);
     }
 }
 
@@ -141,12 +166,12 @@ impl Requests {
     #[inline]
     pub fn submit<M: Payload>(
         &mut self,
-        queues: &mut Queues,
-        operation: impl FnOnce() -> Operation,
+        queues: &mut LinkQueues,
+        operation: impl FnOnce() -> Errand,
         memory: M,
         waker: &Waker,
     ) -> usize {
-        let index = self.occupy(waker);
+        let index = self.occupy(queues, waker);
         memory.erase(|memory, inline| {
             let operation = operation();
             if self.waiting.is_empty() && operation.fits(queues) && !queues.is_closing() {
@@ -161,51 +186,61 @@ impl Requests {
     #[inline(always)]
     fn post(
         &mut self,
-        queues: &mut Queues,
+        queues: &mut LinkQueues,
         index: usize,
-        operation: Operation,
+        operation: Errand,
         memory: Memory,
         inline: &[u8],
     ) {
+        let len = byte_len(&memory) + inline.len();
+        let count = match operation {
+            Errand::Bind(..) => None,
+            Errand::Read(_) | Errand::CompareSwap(..) | Errand::FetchAdd(..) => {
+                Some(&mut self.fetched)
+            }
+            _ => Some(&mut self.sent),
+        };
         match operation.post(queues, memory, inline) {
             Ok(()) => {
-                self.slots[index].stage = Stage::Posted;
+                count.into_iter().for_each(|count| count.add(len));
+                self.slots[index].stage = RequestStage::Posted;
                 self.posted.push_back(index);
             }
-            Err((reason, memory)) => self.slots[index].refuse(reason, memory),
+            Err((reason, memory)) => self.slots[index].refuse(queues, reason, memory),
         }
     }
 
     fn put_in_line(
         &mut self,
-        queues: &Queues,
+        queues: &mut LinkQueues,
         index: usize,
-        operation: Operation,
+        operation: Errand,
         memory: Memory,
         inline: &[u8],
     ) {
         let slot = &mut self.slots[index];
         if let Some(reason) = queues.refusal() {
-            return slot.refuse(reason, memory);
+            return slot.refuse(queues, reason, memory);
         }
         let ticket = self.next_ticket;
         self.next_ticket += 1;
-        (slot.stage, slot.memory) = (Stage::Waiting(ticket), memory);
+        slot.stage = RequestStage::Waiting(ticket);
+        slot.memory = memory;
         let inline = (!inline.is_empty()).then(|| {
             let mut copy = self.copies.pop().unwrap_or_default();
             inline.clone_into(&mut copy);
             copy
         });
-        self.waiting.push_back(Waiting { ticket, slot: index, operation, inline });
+        self.waiting.push_back(InLine { ticket, slot: index, operation, inline });
     }
 
     #[inline]
-    fn occupy(&mut self, waker: &Waker) -> usize {
+    fn occupy(&mut self, queues: &mut LinkQueues, waker: &Waker) -> usize {
         let index = self.free.pop().unwrap_or_else(|| {
-            self.slots.push(Slot::default());
+            self.slots.push(RequestSlot::default());
             self.slots.len() - 1
         });
-        remember(&mut self.slots[index].waker, waker);
+        self.slots[index].sleeper.remember(waker, &mut queues.deferred);
         index
     }
 
@@ -218,86 +253,98 @@ impl Requests {
 
     /// Posts those whose turn has come.
     #[inline]
-    pub fn advance(&mut self, queues: &mut Queues) {
+    pub fn advance(&mut self, queues: &mut LinkQueues) {
         while self.waiting.front().is_some_and(|first| first.operation.fits(queues)) {
             self.post_first_in_line(queues);
         }
     }
 
     #[inline(never)]
-    fn post_first_in_line(&mut self, queues: &mut Queues) {
-        let Some(Waiting { slot, operation, inline, .. }) = self.waiting.pop_front() else {
+    fn post_first_in_line(&mut self, queues: &mut LinkQueues) {
+        let Some(InLine { slot, operation, inline, .. }) = self.waiting.pop_front() else {
             return;
         };
         let memory = mem::take(&mut self.slots[slot].memory);
         self.post(queues, slot, operation, memory, inline.as_deref().unwrap_or_default());
         // One that was refused may have any length.
-        self.copies.extend(inline.filter(|_| matches!(self.slots[slot].stage, Stage::Posted)));
+        self.copies
+            .extend(inline.filter(|_| matches!(self.slots[slot].stage, RequestStage::Posted)));
     }
 
     #[inline(always)]
-    pub fn complete(&mut self, memory: Memory, succeeded: bool) {
-        let Some(index) = self.posted.pop_front() else { return };
+    pub fn complete(&mut self, queues: &mut LinkQueues, memory: Memory, succeeded: bool) {
+        let Some(index) = self.posted.pop_front() else { return queues.discard(memory) };
         let slot = &mut self.slots[index];
-        if matches!(slot.stage, Stage::Cancelled) {
+        if matches!(slot.stage, RequestStage::Cancelled) {
+            queues.discard(memory);
             return self.free.push(index);
         }
         slot.memory = memory;
-        slot.stage = if succeeded { Stage::Succeeded } else { Stage::Flushed };
+        slot.stage = if succeeded { RequestStage::Succeeded } else { RequestStage::Flushed };
         if succeeded {
-            slot.wake();
+            slot.sleeper.wake(&mut queues.deferred);
         }
     }
 
     #[inline]
     pub fn has_succeeded(&self, index: usize) -> bool {
-        matches!(self.slots[index].stage, Stage::Succeeded)
+        matches!(self.slots[index].stage, RequestStage::Succeeded)
     }
 
     /// For a request that has not succeeded. Once this is ready, the slot is no longer the caller's.
     pub fn poll_failure(
         &mut self,
-        queues: &Queues,
+        queues: &mut LinkQueues,
         index: usize,
         waker: &Waker,
     ) -> Poll<Failed<Memory>> {
         let slot = &mut self.slots[index];
         let error = match &slot.stage {
-            Stage::Refused(error) => Some(error.clone()),
+            RequestStage::Refused(error) => Some(error.clone()),
             _ => queues.verdict(),
         };
         let Some(error) = error else {
-            remember(&mut slot.waker, waker);
+            slot.sleeper.remember(waker, &mut queues.deferred);
             return Poll::Pending;
         };
-        let is_back = !matches!(slot.stage, Stage::Posted);
+        let is_back = !matches!(slot.stage, RequestStage::Posted);
         Poll::Ready(Failed::new(error, Some(self.vacate(index)).filter(|_| is_back)))
     }
 
-    /// The future in this slot was dropped. True if its request never went to the device.
-    pub fn cancel(&mut self, index: usize) -> bool {
+    /// The future in this slot was dropped. Gives whether its request never went to the device, and
+    /// the memory to drop once the lock is free.
+    pub fn cancel(&mut self, queues: &mut LinkQueues, index: usize) -> (bool, Memory) {
         let slot = &mut self.slots[index];
-        if matches!(slot.stage, Stage::Posted) {
-            (slot.stage, slot.waker) = (Stage::Cancelled, None);
-            return false;
+        slot.sleeper.forget(&mut queues.deferred);
+        if matches!(slot.stage, RequestStage::Posted) {
+            slot.stage = RequestStage::Cancelled;
+            return (false, Memory::None);
         }
-        let is_unsent = matches!(slot.stage, Stage::Waiting(_) | Stage::Refused(_));
-        if let Stage::Waiting(ticket) = slot.stage {
+        let is_unsent = matches!(slot.stage, RequestStage::Waiting(_) | RequestStage::Refused(_));
+        if let RequestStage::Waiting(ticket) = slot.stage {
             if let Ok(place) = self.waiting.binary_search_by_key(&ticket, |it| it.ticket) {
                 self.waiting.remove(place);
             }
         }
-        self.vacate(index);
-        is_unsent
+        (is_unsent, self.vacate(index))
     }
 
     pub fn is_finished(&self) -> bool {
         self.waiting.is_empty() && self.posted.is_empty()
     }
 
-    pub fn settle(&mut self) {
+    pub fn settle(&mut self, queues: &mut LinkQueues) {
         self.waiting.clear();
         self.posted.clear();
-        self.slots.iter_mut().filter_map(|slot| slot.waker.take()).for_each(Waker::wake);
+        self.slots.iter_mut().for_each(|slot| slot.sleeper.wake_once(&mut queues.deferred));
+    }
+
+    pub fn describe(&self, snapshot: &mut Snapshot) {
+        let len = |it: &InLine| {
+            byte_len(&self.slots[it.slot].memory) + it.inline.as_ref().map_or(0, Vec::len)
+        };
+        snapshot.queued = Amount::of(self.waiting.iter().map(len));
+        snapshot.sent = self.sent;
+        snapshot.fetched = self.fetched;
     }
 }

@@ -1,28 +1,40 @@
 //! A link's queue pair, the count of what it has in flight, and why it ended.
 
-use std::sync::Arc;
+use std::mem::take;
 
-use tokio::sync::Notify;
-
-use crate::{Access, Buffer, CompletionError, Error, ErrorKind, Exposed, Postable};
-use crate::{
-    Qp, Rc, Refused, Region, RemoteSlice, Request, RequestKind, Result, Rts, Status, Window,
-};
-
-/// On some devices the library puts an empty read before a bind, unless the queue is empty.
-const PLACES_OF_A_BIND: u32 = 2;
+use super::keepalive::Sign;
+use super::reasons;
+use crate::service::wakers::Deferred;
+use crate::service::{Snapshot, Wait, shielded};
+use crate::{Access, Buffer, CompletionError, Error, ErrorKind, Memory, Pool, Postable};
+use crate::{Qp, Rc, Refused, RemoteSlice, Request, RequestKind, Result, Rts, Window};
 
 /// How much a reason says. A later one replaces an earlier one that says less.
 #[derive(Clone, Copy, PartialEq, PartialOrd)]
 pub(in crate::service) enum Certainty {
     /// A flush, which only follows from something else.
     Vague,
-    /// A disconnect or a deadline, which a failed request may yet explain.
+    /// A disconnect or a deadline, which something else may yet explain.
     Likely,
+    /// The device has stopped the queue pair, which a failed request may yet explain.
+    Observed,
     Certain,
 }
 
-pub(in crate::service) struct Queues {
+/// What must not be dropped under the lock, since it may have an owner whose `Drop` then runs.
+#[expect(dead_code, reason = "it is only there to be dropped")]
+pub(in crate::service) enum Litter {
+    Memory(Memory),
+    Pool(Pool),
+}
+
+impl Litter {
+    pub fn dispose(all: impl IntoIterator<Item = Self>) {
+        all.into_iter().for_each(|litter| _ = shielded(|| drop(litter)));
+    }
+}
+
+pub(in crate::service) struct LinkQueues {
     /// From when it is connected until the link ends.
     qp: Option<Qp<Rts>>,
     /// From then until the supervisor takes it.
@@ -31,8 +43,12 @@ pub(in crate::service) struct Queues {
     send_depth: u32,
     /// The places that are taken in the send queue.
     sends: u32,
+    /// How many of them a bind is charged.
+    places_of_a_bind: u32,
     /// Those of an SRQ are not counted.
     receives: u32,
+    /// What the peer's queue pair allows, and so what a probe can be.
+    peer_access: Access,
     /// The oldest request in the send queue is the keepalive's.
     is_probing: bool,
     has_heard: bool,
@@ -40,40 +56,87 @@ pub(in crate::service) struct Queues {
     reason: Option<(Error, Certainty)>,
     is_settled: bool,
     has_lost_sends: bool,
-    changed: Arc<Notify>,
+    /// Somebody waits in `until_ready`.
+    is_watched: bool,
+    litter: Vec<Litter>,
+    pub deferred: Deferred,
 }
 
-impl Queues {
-    pub(super) fn new(tag: u64, send_depth: u32, changed: Arc<Notify>) -> Self {
+impl LinkQueues {
+    pub(super) fn new(send_depth: u32) -> Self {
         Self {
             qp: None,
             stopped: None,
-            tag,
+            tag: 0,
             send_depth,
             sends: 0,
+            places_of_a_bind: 1,
             receives: 0,
+            peer_access: Access::NONE,
             is_probing: false,
             has_heard: true,
             is_closing: false,
             reason: None,
             is_settled: false,
             has_lost_sends: false,
-            changed,
+            is_watched: false,
+            litter: Vec::new(),
+            deferred: Deferred::default(),
         }
     }
 
-    /// For those that were posted before it was connected.
-    pub(super) fn count_receives(&mut self, posted: usize) {
-        self.receives += posted as u32;
+    /// Before it is connected, with the receives that were posted by then.
+    pub(super) fn prepare(&mut self, tag: u64, receives: usize) {
+        self.tag = tag;
+        self.receives = receives as u32;
     }
 
-    pub(super) fn start(&mut self, qp: Qp<Rts>) {
+    pub(super) fn start(&mut self, qp: Qp<Rts>, peer_access: Access) {
+        self.peer_access = peer_access;
+        self.places_of_a_bind = qp.places_of_a_bind();
         *(if self.has_ended() { &mut self.stopped } else { &mut self.qp }) = Some(qp);
     }
 
-    /// Has the callers of `Link::until` look again.
-    pub fn ring(&self) {
-        self.changed.notify_waiters();
+    /// Has the supervisor look again.
+    pub fn ring(&mut self) {
+        self.deferred.has_changed = true;
+        self.deferred.is_due = true;
+    }
+
+    pub(super) fn watch_readiness(&mut self) {
+        self.is_watched = true;
+    }
+
+    /// Has the callers of `until_ready` look again.
+    #[inline]
+    pub fn note_readiness(&mut self) {
+        if self.is_watched {
+            self.is_watched = false;
+            self.deferred.is_ready = true;
+            self.deferred.is_due = true;
+        }
+    }
+
+    /// Leaves it to the supervisor to drop `memory`.
+    #[cold]
+    pub fn discard(&mut self, memory: Memory) {
+        if !matches!(memory, Memory::None) {
+            self.leave(Litter::Memory(memory));
+        }
+    }
+
+    pub fn leave(&mut self, litter: Litter) {
+        self.litter.push(litter);
+        self.ring();
+    }
+
+    pub(super) fn take_litter(&mut self) -> Vec<Litter> {
+        take(&mut self.litter)
+    }
+
+    /// The same, for the supervisor, which has an `empty` list to leave in its place.
+    pub(super) fn swap_litter(&mut self, empty: &mut Vec<Litter>) {
+        std::mem::swap(&mut self.litter, empty);
     }
 
     #[inline]
@@ -87,12 +150,18 @@ impl Queues {
     }
 
     pub fn can_bind(&self) -> bool {
-        self.can_send() && (self.sends == 0 || self.send_depth - self.sends >= PLACES_OF_A_BIND)
+        self.can_send()
+            && (self.sends == 0 || self.send_depth - self.sends >= self.places_of_a_bind)
     }
 
     #[inline]
     pub fn sends(&self) -> u32 {
         self.sends
+    }
+
+    /// Not counting a probe.
+    pub(super) fn has_requests(&self) -> bool {
+        self.sends > u32::from(self.is_probing)
     }
 
     #[inline]
@@ -112,25 +181,27 @@ impl Queues {
     }
 
     /// Only if it [can bind](Self::can_bind).
-    pub fn bind(
-        &mut self,
-        window: Window,
-        range: Region<Exposed>,
-        access: Access,
-    ) -> Result<(), Refused<Window>> {
-        self.post(Request::bind(window, range, access))?;
-        self.sends += PLACES_OF_A_BIND - 1;
+    pub fn bind(&mut self, request: Request<Rc, Window>) -> Result<(), Refused<Window>> {
+        self.post(request)?;
+        self.sends += self.places_of_a_bind - 1;
         Ok(())
     }
 
     /// A refusal ends the link.
     #[inline(always)]
     pub fn post_recv(&mut self, buffer: Buffer) {
-        match self.qp.as_mut().map(|qp| qp.post_recv(self.tag, buffer)) {
-            Some(Ok(())) => self.receives += 1,
-            Some(Err(refused)) => self.end(refused.into(), Certainty::Vague),
-            None => {}
+        let Some(qp) = &mut self.qp else { return self.discard(buffer.into()) };
+        match qp.post_recv(self.tag, buffer) {
+            Ok(()) => self.receives += 1,
+            Err(refused) => self.receive_refused(refused),
         }
+    }
+
+    #[cold]
+    fn receive_refused(&mut self, refused: Refused<Buffer>) {
+        let (reason, buffer) = refused.into_parts();
+        self.discard(buffer.into());
+        self.end(reason.into(), Certainty::Vague);
     }
 
     /// `None` once the link has ended.
@@ -138,22 +209,32 @@ impl Queues {
         self.qp.as_mut().map(Qp::alloc_window)
     }
 
-    /// Only into an empty send queue. A write of no bytes needs no key, and uses up no receive.
-    pub(super) fn probe(&mut self) -> Result<()> {
-        if self.can_send() {
-            self.post(Request::write((), RemoteSlice::new(0, 0, 0, Access::WRITE)?))?;
-            self.is_probing = true;
+    /// What the keepalive finds. It forgets that the peer was heard.
+    pub(super) fn take_sign(&mut self, is_answered_at_once: bool) -> Sign {
+        let can_probe = self.peer_access.intersects(Access::WRITE | Access::READ);
+        match self.sends {
+            _ if take(&mut self.has_heard) => Sign::Life,
+            0 if can_probe => Sign::Silence,
+            1.. if self.is_probing || is_answered_at_once => Sign::Unanswered,
+            _ => Sign::Inconclusive,
         }
+    }
+
+    /// Only into an empty send queue. A request of no bytes needs no key, and uses up no receive.
+    pub(super) fn probe(&mut self) -> Result<()> {
+        if !self.can_send() {
+            return Ok(());
+        }
+        let nowhere = RemoteSlice::new(0, 0, 0, self.peer_access)?;
+        if self.peer_access.contains(Access::WRITE) {
+            self.post(Request::write((), nowhere))?;
+        } else if self.post(Request::read(Memory::None, nowhere)).is_err() {
+            // The two ends have no read depth in common.
+            self.peer_access = Access::NONE;
+            return Ok(());
+        }
+        self.is_probing = true;
         Ok(())
-    }
-
-    pub fn is_probing(&self) -> bool {
-        self.is_probing
-    }
-
-    /// Whether anything has succeeded since the last call.
-    pub(super) fn take_heard(&mut self) -> bool {
-        std::mem::take(&mut self.has_heard)
     }
 
     #[inline]
@@ -164,40 +245,36 @@ impl Queues {
     /// True if the request was the protocol's.
     #[inline]
     pub(super) fn note_send(&mut self, kind: RequestKind) -> bool {
-        let places = if kind == RequestKind::Bind { PLACES_OF_A_BIND } else { 1 };
+        let places = if kind == RequestKind::Bind { self.places_of_a_bind } else { 1 };
         self.sends = self.sends.saturating_sub(places);
-        !std::mem::take(&mut self.is_probing)
+        !take(&mut self.is_probing)
     }
 
     /// After one or more requests have succeeded.
+    #[inline]
     pub(super) fn note_success(&mut self) {
         self.has_heard = true;
-        if self.is_winding_down() {
+        if self.is_closing || self.has_ended() {
             self.ring();
         }
     }
 
     /// True if the request was one of the protocol's in the send queue.
     pub(super) fn note_failure(&mut self, kind: RequestKind, error: CompletionError) -> bool {
-        let (mut is_probe, mut is_protocols) = (false, false);
-        match kind {
-            RequestKind::Recv => self.note_receive(),
-            // The read before a bind, whose place the bind gives back.
-            RequestKind::Signal => {}
-            _ => (is_probe, is_protocols) = (self.is_probing, self.note_send(kind)),
+        // The read before a bind has no place of its own: the bind gives that back.
+        let has_place = ![RequestKind::Recv, RequestKind::Signal].contains(&kind);
+        let is_protocols = has_place && self.note_send(kind);
+        if kind == RequestKind::Recv {
+            self.note_receive();
         }
         self.has_lost_sends |= is_protocols;
-        match error.status() {
-            status if status.is_flush() && self.has_ended() => self.ring(),
-            status if status.is_flush() => self.end(error.into(), Certainty::Vague),
-            _ if is_probe => self.end(probe_failed(error), Certainty::Certain),
-            // rxe on Linux 6.1 gives the second for a message that is too long.
-            Status::LocalLength | Status::LocalOperation if kind == RequestKind::Recv => {
-                let what = "cannot receive a message, which must fit `message_size` or the buffers \
-                    of the pool that receives";
-                self.end(Error::from(error).context(what), Certainty::Certain);
+        match error.status().is_flush() {
+            true if self.has_ended() => self.ring(),
+            true => self.end(error.into(), Certainty::Vague),
+            _ if has_place && !is_protocols => {
+                self.end(reasons::probe_failed(error), Certainty::Certain);
             }
-            _ => self.end(error.into(), Certainty::Certain),
+            _ => self.end(reasons::request_failed(kind, error), Certainty::Certain),
         }
         is_protocols
     }
@@ -214,6 +291,9 @@ impl Queues {
 
     #[cold]
     pub fn end(&mut self, reason: Error, certainty: Certainty) {
+        // A device that goes away explains whatever else happens.
+        let certainty =
+            if reason.kind() == ErrorKind::DeviceGone { Certainty::Certain } else { certainty };
         if !self.is_settled && self.reason.as_ref().is_none_or(|(_, known)| *known < certainty) {
             self.reason = Some((reason, certainty));
         }
@@ -226,11 +306,6 @@ impl Queues {
         self.reason.is_some()
     }
 
-    #[inline]
-    pub(super) fn is_winding_down(&self) -> bool {
-        self.is_closing || self.has_ended()
-    }
-
     pub(super) fn take_stopped(&mut self) -> Option<Qp<Rts>> {
         self.stopped.take()
     }
@@ -239,7 +314,12 @@ impl Queues {
     pub(super) fn settle(&mut self, is_finished: bool) {
         self.has_lost_sends |= !is_finished;
         self.is_settled = true;
-        self.ring();
+        self.note_readiness();
+    }
+
+    #[inline]
+    pub fn is_settled(&self) -> bool {
+        self.is_settled
     }
 
     /// Why it ended, once it is settled.
@@ -251,22 +331,18 @@ impl Queues {
     /// Why it takes no new request.
     #[inline]
     pub fn refusal(&self) -> Option<Error> {
-        self.verdict().or_else(|| self.is_closing.then(closed))
+        self.verdict().or_else(|| self.is_closing.then(reasons::closed))
     }
 
     pub(super) fn has_lost_sends(&self) -> bool {
         self.has_lost_sends
     }
-}
 
-/// The user never made this request, so its failure needs other words.
-fn probe_failed(error: CompletionError) -> Error {
-    let is_silence = error.status() == Status::RetryExceeded;
-    let kind = if is_silence { ErrorKind::TimedOut } else { ErrorKind::Completion };
-    Error::new(kind, format!("the keepalive's probe failed: {}", Error::from(error)))
-}
-
-#[cold]
-pub(super) fn closed() -> Error {
-    Error::new(ErrorKind::Closed, "this side has closed the connection")
+    pub(super) fn describe(&self, snapshot: &mut Snapshot) {
+        snapshot.in_flight = self.sends;
+        snapshot.receives_posted = self.receives;
+        snapshot.is_closing = self.is_closing;
+        snapshot.ended = self.reason.as_ref().map(|(reason, _)| reason.clone());
+        snapshot.waits_for.extend(self.has_requests().then_some(Wait::Acknowledgement));
+    }
 }

@@ -3,64 +3,88 @@
 use std::net::SocketAddr;
 use std::sync::{Arc, Mutex};
 
-use tokio::sync::Notify;
+use tokio::time::timeout;
 
 use super::supervisor::Supervisor;
-use super::{Link, Owner, Protocol, Queues, State};
-use crate::service::{Config, Driver};
-use crate::{Buffer, Error, Init, Qp, Result, Rts};
+use super::{LinkQueues, LinkState, OwnedLink, Protocol, SharedLink};
+use crate::service::driver::{Lane, Tenant};
+use crate::service::{Config, Driver, event};
+use crate::{Access, Buffer, Error, ErrorKind, Init, Qp, Result, Rts};
 
 /// It has its receives and its route already, since a message can come before the news that the
 /// connection is complete.
-pub(in crate::service) struct Setup<P: Protocol> {
+pub(in crate::service) struct LinkSetup<P: Protocol> {
     pub(super) qp: Qp<Init>,
-    pub(super) unstarted: Unstarted<P>,
-    pub(super) config: Config,
+    pub(super) supervisor: Supervisor<P>,
 }
 
-pub(super) struct Unstarted<P: Protocol>(Supervisor<P>);
-
-impl<P: Protocol> Setup<P> {
-    pub fn new(
+impl<P: Protocol> LinkSetup<P> {
+    pub async fn new(
         driver: &Driver,
         config: &Config,
-        mut qp: Qp<Init>,
-        receives: impl Iterator<Item = Buffer>,
+        (mut qp, lane): (Qp<Init>, Lane),
+        receives: Vec<Buffer>,
         protocol: P,
     ) -> Result<Self> {
-        let (registration, link) = driver.register(qp.qp_num(), |tag| {
-            let changed = Arc::new(Notify::new());
-            let queues = Queues::new(tag, config.send_depth, changed.clone());
-            Link { state: Mutex::new(State { queues, protocol }), changed }
+        let device = driver.pd().device();
+        let link = Arc::new(SharedLink {
+            state: Mutex::new(LinkState { queues: LinkQueues::new(config.send_depth), protocol }),
+            changed: Default::default(),
+            ready: Default::default(),
+            device: device.name().into(),
+            port: device.port(),
+            qp_num: qp.qp_num(),
+            addresses: Default::default(),
         });
-        // After registering, so that a task which ends later fails this link too.
-        driver.check_running()?;
+        device.take_qp_fault(qp.qp_num());
+        let added = timeout(config.timeout, lane.add(qp.qp_num(), link.clone())).await;
+        let tenancy = added.map_err(|_| {
+            let message = format!(
+                "the task of the `Driver` did not run within {:?}. Check that its tokio runtime is \
+                 being run, and that nothing blocks it",
+                config.timeout
+            );
+            Error::new(ErrorKind::TimedOut, message)
+        })??;
         for buffer in receives {
-            qp.post_recv(registration.tag, buffer)?;
+            qp.post_recv(tenancy.tag, buffer)?;
         }
-        link.lock().queues.count_receives(qp.pending_receives());
-        let Config { keepalive, timeout, .. } = *config;
-        let unstarted = Unstarted(Supervisor { link, registration, keepalive, timeout });
-        Ok(Self { qp, unstarted, config: config.clone() })
+        link.lock().queues.prepare(tenancy.tag, qp.pending_receives());
+        Ok(Self { qp, supervisor: Supervisor::new(link, tenancy, driver, config) })
     }
 }
 
-impl<P: Protocol> Unstarted<P> {
-    /// For `disconnect`, see `Supervisor::run`.
-    pub fn start(
-        self,
-        qp: Qp<Rts>,
-        addresses: Option<(SocketAddr, SocketAddr)>,
-        private_data: Vec<u8>,
-        disconnect: impl Future<Output = Error> + Send + 'static,
-    ) -> Owner<P> {
-        let (link, runtime) = (self.0.link.clone(), self.0.registration.driver.runtime().clone());
+/// A link whose queue pair is in RTS.
+pub(in crate::service) struct Established<P: Protocol> {
+    pub(super) qp: Qp<Rts>,
+    pub(super) supervisor: Supervisor<P>,
+    pub(super) peer_access: Access,
+    pub(super) addresses: Option<(SocketAddr, SocketAddr)>,
+    pub(super) private_data: Vec<u8>,
+}
+
+impl<P: Protocol> Established<P> {
+    /// `disconnect` ends when the peer has left, and dropping it tells the peer that we have.
+    pub fn start(self, disconnect: impl Future<Output = Error> + Send + 'static) -> OwnedLink<P> {
+        let Self { qp, mut supervisor, peer_access, addresses, private_data } = self;
+        let link = supervisor.link.clone();
+        addresses.into_iter().for_each(|both| _ = link.addresses.set(both));
         {
-            let State { queues, protocol } = &mut *link.lock();
-            queues.start(qp);
+            let LinkState { queues, protocol } = &mut *link.lock();
+            queues.start(qp, peer_access);
             protocol.advance(queues);
         }
-        runtime.spawn(self.0.run(disconnect));
-        Owner { link, addresses, private_data }
+        event!(
+            info,
+            device = link.device,
+            qp_num = link.qp_num,
+            peer = link.peer_addr().map(tracing::field::display),
+            "connected"
+        );
+        supervisor.has_started = true;
+        let driver = supervisor.driver.clone();
+        driver.enrol(&(link.clone() as Arc<dyn Tenant>));
+        driver.runtime().spawn(supervisor.run(disconnect));
+        OwnedLink { link, private_data }
     }
 }

@@ -1,15 +1,18 @@
 //! A link's own task: it finds out when the link is over, and takes it apart.
 
-use std::future::pending;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use tokio::time::{Instant, sleep, timeout};
+use tokio::task::JoinSet;
+use tokio::time::{sleep, timeout};
 
-use super::queues::closed;
-use super::{Certainty, Link, Protocol, State};
-use crate::service::driver::{Registration, shut_down};
-use crate::{Error, ErrorKind};
+use super::keepalive::{Keepalive, Reaction};
+use super::{Certainty, Farewell, Lack, LinkState, Litter, Protocol, SharedLink, reasons};
+use crate::service::config::DEFAULT_KEEPALIVE;
+use crate::service::connection::RETRY_PAUSE;
+use crate::service::driver::Tenancy;
+use crate::service::{Config, Driver};
+use crate::{Error, Memory, QpState};
 
 /// How long a flush may take. Some drivers never flush a request that was posted as the queue
 /// pair failed, and only destroying that gives it back.
@@ -19,107 +22,206 @@ const DISCARD_TIME: Duration = Duration::from_secs(5);
 
 /// Dropping it settles the link, also when the runtime drops the task.
 pub(super) struct Supervisor<P: Protocol> {
-    /// First, so that the link's memory is not freed under the driver's lock.
-    pub registration: Registration,
-    pub link: Arc<Link<P>>,
-    pub keepalive: Option<Duration>,
-    pub timeout: Duration,
+    pub link: Arc<SharedLink<P>>,
+    tenancy: Tenancy,
+    pub driver: Driver,
+    /// Without its pool, which must be free to go when the link has settled.
+    pub config: Config,
+    pub has_started: bool,
 }
 
 impl<P: Protocol> Supervisor<P> {
-    /// `disconnect` ends when the peer has left, and dropping it tells the peer that we have.
+    pub fn new(
+        link: Arc<SharedLink<P>>,
+        tenancy: Tenancy,
+        driver: &Driver,
+        config: &Config,
+    ) -> Self {
+        let config = Config { recv_pool: None, ..config.clone() };
+        Self { link, tenancy, driver: driver.clone(), config, has_started: false }
+    }
+
     pub async fn run(self, disconnect: impl Future<Output = Error>) {
-        let (link, driver) = (&self.link, &self.registration.driver);
+        let link = &self.link;
         let mut disconnect = Box::pin(disconnect);
+        let mut disposals = JoinSet::new();
         let reason = tokio::select! {
             biased;
+            reason = self.tidy(&mut disposals) => Some(reason),
             reason = &mut disconnect => Some(reason),
             () = link.until(|state| state.queues.has_ended().then_some(())) => None,
-            reason = self.close_when_asked() => Some(reason),
-            reason = self.keep_alive() => Some(reason),
+            reason = self.live() => Some(reason),
             reason = self.feed() => Some(reason),
         };
-        let qp = {
+        let mut qp = {
             let queues = &mut link.lock().queues;
             reason.into_iter().for_each(|reason| queues.end(reason, Certainty::Likely));
             queues.take_stopped()
         };
+        let had_failed = qp.as_mut().and_then(|qp| qp.query_state().ok()) == Some(QpState::Errored);
 
         // Destroying it at once would discard messages that have arrived and were not polled.
         let qp = qp.map(|qp| qp.into_error());
         drop(disconnect);
         self.wait_until_idle(FLUSH_TIME).await;
-        driver.sweep().await;
+        self.tenancy.sweep().await;
+        if had_failed {
+            let fault = self.driver.pd().device().take_qp_fault(link.qp_num);
+            let LinkState { queues, protocol } = &mut *link.lock();
+            let reason = reasons::stopped_by_device(fault, protocol.revoked_loans());
+            queues.end(reason, Certainty::Observed);
+        }
         drop(qp);
         self.wait_until_idle(DISCARD_TIME).await;
+
+        {
+            let LinkState { queues, protocol } = &mut *link.lock();
+            protocol.release(queues);
+        }
+        dispose(&mut { link.lock().queues.take_litter() }, &mut disposals);
+        let _ =
+            timeout(DISCARD_TIME, async { while disposals.join_next().await.is_some() {} }).await;
+        disposals.detach_all();
     }
 
     async fn wait_until_idle(&self, limit: Duration) {
-        let is_idle = |state: &State<P>| state.queues.sends() + state.queues.receives() == 0;
+        let is_idle = |state: &LinkState<P>| state.queues.sends() + state.queues.receives() == 0;
         let _ = timeout(limit, self.link.until(|state| is_idle(state).then_some(()))).await;
     }
 
-    async fn close_when_asked(&self) -> Error {
-        self.link.until(|state| state.queues.is_closing().then_some(())).await;
-        let finished = self.link.until(|State { queues, protocol }| {
-            (queues.sends() == u32::from(queues.is_probing()) && protocol.is_finished())
-                .then_some(())
-        });
-        if timeout(self.timeout, finished).await.is_ok() {
-            return closed();
+    async fn live(&self) -> Error {
+        tokio::select! {
+            biased;
+            () = self.link.until(|state| state.queues.is_closing().then_some(())) => {}
+            reason = self.keep_alive(self.config.keepalive) => return reason,
         }
-        let message = format!(
-            "the connection was closed, and the peer did not take what was sent within {:?}. \
-             Check that it is alive and receives, or raise the timeout",
-            self.timeout
-        );
-        Error::new(ErrorKind::TimedOut, message)
+        // Nobody is left who could give up on a dead peer, so it is probed whatever the setting.
+        tokio::select! {
+            biased;
+            reason = self.close() => reason,
+            reason = self.keep_alive(self.config.keepalive.min(DEFAULT_KEEPALIVE)) => reason,
+        }
     }
 
-    async fn keep_alive(&self) -> Error {
-        let Some(interval) = self.keepalive else { return pending().await };
-        // Looking twice in each interval spares the data path a clock.
-        let (tick, mut asked) = (interval / 2, None::<Instant>);
+    async fn close(&self) -> Error {
+        self.tenancy.sweep().await;
+        {
+            let LinkState { queues, protocol } = &mut *self.link.lock();
+            protocol.close(queues);
+        }
+        let until_past = |stage: Farewell| {
+            self.link.until(move |LinkState { queues, protocol }| {
+                Some(protocol.farewell()).filter(|now| *now != stage && !queues.has_requests())
+            })
+        };
+        let Config { linger, timeout: patience, .. } = self.config;
+        let (limit, setting) =
+            if P::IS_STREAM { (linger, "linger") } else { (patience, "timeout") };
+        if timeout(limit, until_past(Farewell::Delivering)).await.is_err() {
+            return reasons::not_taken(limit, setting);
+        }
+        match timeout(patience, until_past(Farewell::AwaitingPeer)).await {
+            Ok(Farewell::Reset) => reasons::dropped_unread(),
+            _ => reasons::closed(),
+        }
+    }
+
+    async fn keep_alive(&self, interval: Duration) -> Error {
+        let mut keepalive = Keepalive::new(interval, self.config.timeout);
         loop {
-            let left = asked.map(|asked| self.timeout.saturating_sub(asked.elapsed()));
-            sleep(left.map_or(tick, |left| left.min(tick))).await;
+            sleep(keepalive.pause(Instant::now())).await;
+            let now = Instant::now();
+            if keepalive.is_overdue(now) {
+                // If it is this process that has stood still, the answer is in the CQ.
+                self.tenancy.sweep().await;
+            }
             let queues = &mut self.link.lock().queues;
-            if queues.take_heard() {
-                asked = None;
-            } else if asked.is_some_and(|asked| asked.elapsed() >= self.timeout) {
-                let message = format!(
-                    "the peer did not answer within {:?}. Its host or the link may be down",
-                    self.timeout
-                );
-                return Error::new(ErrorKind::TimedOut, message);
-            } else if queues.sends() == 0 {
-                if let Err(error) = queues.probe() {
-                    return error;
-                }
-                asked = Some(Instant::now());
-            } else if queues.is_probing() || !P::MAY_MEET_RNR {
-                asked.get_or_insert_with(Instant::now);
+            let outcome = match keepalive.look(now, queues.take_sign(P::IS_STREAM)) {
+                Reaction::Wait => Ok(()),
+                Reaction::Probe => queues.probe(),
+                Reaction::GiveUp => Err(reasons::no_answer(self.config.timeout)),
+            };
+            if let Err(reason) = outcome {
+                return reason;
             }
         }
     }
 
-    /// Waits on the protocol's behalf, whenever its pool is empty. It never ends.
+    /// Waits on the protocol's behalf, whenever it lacks a buffer. It never ends.
     async fn feed(&self) -> Error {
         loop {
-            let pool = self.link.until(|state| state.protocol.starved_of()).await;
-            let buffer = pool.take_async().await;
-            let State { queues, protocol } = &mut *self.link.lock();
+            let buffer = match self.link.until(|state| state.protocol.lack(&state.queues)).await {
+                Lack::BufferOf(pool) => Some(pool.take_async().await),
+                Lack::Time => {
+                    sleep(RETRY_PAUSE).await;
+                    None
+                }
+            };
+            let LinkState { queues, protocol } = &mut *self.link.lock();
             protocol.supply(queues, buffer);
         }
+    }
+
+    /// Drops the litter as it comes. It never ends.
+    async fn tidy(&self, disposals: &mut JoinSet<()>) -> Error {
+        let mut litter = Vec::new();
+        loop {
+            let take = |state: &mut LinkState<P>| {
+                state.queues.swap_litter(&mut litter);
+                (!litter.is_empty()).then_some(())
+            };
+            self.link.until(take).await;
+            dispose(&mut litter, disposals);
+        }
+    }
+}
+
+/// A buffer goes back to its pool at once. Anything else may be deregistered, and have an owner
+/// whose `Drop` blocks, so it gets a thread on which no driver runs.
+fn dispose(litter: &mut Vec<Litter>, disposals: &mut JoinSet<()>) {
+    let mut slow = Vec::new();
+    for item in litter.drain(..) {
+        match item {
+            Litter::Memory(Memory::Buffer(_)) | Litter::Pool(_) => Litter::dispose([item]),
+            Litter::Memory(_) => slow.push(item),
+        }
+    }
+    while disposals.try_join_next().is_some() {}
+    if !slow.is_empty() {
+        disposals.spawn_blocking(|| Litter::dispose(slow));
     }
 }
 
 impl<P: Protocol> Drop for Supervisor<P> {
     fn drop(&mut self) {
-        let State { queues, protocol } = &mut *self.link.lock();
-        queues.end(shut_down(), Certainty::Vague);
-        drop(queues.take_stopped());
-        queues.settle(protocol.is_finished());
-        protocol.settle();
+        let qp = {
+            let queues = &mut self.link.lock().queues;
+            queues.end(reasons::shut_down(), Certainty::Vague);
+            queues.take_stopped()
+        };
+        drop(qp);
+        let litter = {
+            let LinkState { queues, protocol } = &mut *self.link.lock();
+            protocol.release(queues);
+            queues.settle(protocol.farewell() != Farewell::Delivering);
+            protocol.settle(queues);
+            queues.take_litter()
+        };
+        Litter::dispose(litter);
+
+        #[cfg(feature = "tracing")]
+        if self.has_started {
+            let last = crate::service::driver::Tenant::snapshot(&*self.link);
+            crate::service::event!(
+                info,
+                device = last.device,
+                qp_num = last.qp_num,
+                peer = last.peer_addr.map(tracing::field::display),
+                sent = last.sent.bytes,
+                received = last.received.bytes,
+                reason = last.ended.as_ref().map(tracing::field::display),
+                "ended"
+            );
+        }
     }
 }

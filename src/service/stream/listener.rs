@@ -1,70 +1,55 @@
 //! Accepting streams through rdma_cm.
 
-use std::collections::HashMap;
 use std::fmt;
-use std::future::{pending, poll_fn};
+use std::future::poll_fn;
 use std::net::SocketAddr;
-use std::pin::Pin;
-use std::sync::{Arc, Mutex};
+use std::task::{Context, Poll};
+use std::time::Duration;
 
 use tokio::net::ToSocketAddrs;
-use tokio::sync::mpsc;
-use tokio::task::JoinSet;
+use tokio::time::sleep;
 
 use super::Stream;
-use super::flow::{self, Flow};
+use super::backlog::{Arrivals, Backlog, PAUSE, Unaccepted};
+use super::streaming::{self, Streaming};
 use crate::cm::{self, Incoming};
-use crate::service::driver::current_runtime;
-use crate::service::link::Setup;
-use crate::service::link::cm::look_up;
-use crate::service::{Config, Driver, lock};
+use crate::service::driver::{current_runtime, is_shortage};
+use crate::service::link::LinkSetup;
+use crate::service::link::cm::reject;
+use crate::service::{Config, Driver, ListenerSnapshot, shielded};
 use crate::{Error, ErrorKind, Result};
-
-/// The most streams that are connecting, or wait to be accepted. Others wait in the kernel.
-const BACKLOG: usize = 64;
-
-type Accepted = Result<(Stream, SocketAddr)>;
-type Listening = Pin<Box<dyn Future<Output = ()> + Send>>;
-
-/// The future that the task runs, which owns the port. tokio drops an aborted task only later, so
-/// the listener holds it too, and whichever is dropped first ends it.
-#[derive(Clone)]
-struct Shared(Arc<Mutex<Listening>>);
-
-impl Shared {
-    async fn run(self) {
-        poll_fn(|context| lock(&self.0).as_mut().poll(context)).await;
-    }
-}
-
-impl Drop for Shared {
-    fn drop(&mut self) {
-        *lock(&self.0) = Box::pin(pending());
-    }
-}
 
 /// Accepts [`Stream`]s, as a `TcpListener` does.
 ///
-/// A task of its own connects up to 64 clients ahead of [`accept`](Self::accept), all at once, so
-/// a slow one holds up no other. The streams on each device share a [`Driver`], and get
-/// another when its CQ can grow no further.
+/// A task of its own connects up to 64 clients ahead of [`accept`](Self::accept), all at once.
+/// Slow and silent ones hold up no other. The streams on each local address share a [`Driver`].
+/// Dropping the listener resets the clients that were not accepted yet.
 ///
 /// ```no_run
 /// # async fn serve() -> std::io::Result<()> {
 /// let mut listener = qpair::service::Listener::bind("0.0.0.0:7471").await?;
 /// loop {
 ///     let (stream, _peer) = listener.accept().await?;
-///     let (mut reader, mut writer) = tokio::io::split(stream);
+///     let (mut reader, mut writer) = stream.into_split();
 ///     tokio::spawn(async move { tokio::io::copy(&mut reader, &mut writer).await });
 /// }
 /// # }
 /// ```
 pub struct Listener {
     local: SocketAddr,
-    accepted: mpsc::Receiver<Accepted>,
-    _listening: Shared,
-    /// Dropping it stops the task.
-    _task: JoinSet<()>,
+    pub(in crate::service) backlog: Backlog<Stream>,
+}
+
+/// What a server decides about a client, in [`Listener::bind_admitting`].
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub enum Admission {
+    /// Connect it, on a driver of the listener's.
+    Accept,
+    /// Connect it on this driver, which must be on the [device](Incoming::device_name) of its request.
+    AcceptOn(Driver),
+    /// Reject it. It gets the first 148 bytes of this reason.
+    Refuse(String),
 }
 
 impl Listener {
@@ -79,107 +64,159 @@ impl Listener {
 
     /// [`bind`](Self::bind) with settings for its streams.
     pub async fn bind_with(local: impl ToSocketAddrs, config: &Config) -> Result<Self> {
-        let (runtime, _) = (current_runtime()?, flow::check(config)?);
-        let addresses = look_up(local, config.timeout).await?;
+        Self::bind_admitting(local, config, |_| Admission::Accept).await
+    }
+
+    /// [`bind_with`](Self::bind_with), where `decide` sees each request before any memory is spent
+    /// on it. It runs in the listener's task, so it must not block. If it panics, that client is
+    /// refused.
+    ///
+    /// ```no_run
+    /// # use qpair::service::*;
+    /// # async fn serve(pd: qpair::Pd) -> qpair::Result<()> {
+    /// // Four drivers can poll on four cores.
+    /// let drivers = (0..4).map(|_| Driver::new(&pd)).collect::<Result<Vec<_>, _>>()?;
+    /// let mut turns = drivers.into_iter().cycle();
+    /// let listener = Listener::bind_admitting("192.0.2.1:7471", &Config::default(), move |request| {
+    ///     match request.peer_addr().is_ipv4() {
+    ///         true => Admission::AcceptOn(turns.next().unwrap()),
+    ///         false => Admission::Refuse("use IPv4".into()),
+    ///     }
+    /// })
+    /// .await?;
+    /// # Ok(()) }
+    /// ```
+    pub async fn bind_admitting(
+        local: impl ToSocketAddrs,
+        config: &Config,
+        decide: impl FnMut(&Incoming) -> Admission + Send + 'static,
+    ) -> Result<Self> {
+        let runtime = current_runtime()?;
+        streaming::check(config)?;
+        let addresses = cm::lookup_host(local, config.timeout).await?;
         let bind = |address: &SocketAddr| cm::Listener::bind(*address);
         let listener = bind(&addresses[0])
             .or_else(|error| addresses[1..].iter().find_map(|it| bind(it).ok()).ok_or(error))?;
-        let (local, (ready, accepted)) = (listener.local_addr(), mpsc::channel(BACKLOG));
-        let listening: Listening = Box::pin(listen(listener, config.clone(), ready));
-        let (listening, mut task) = (Shared(Arc::new(Mutex::new(listening))), JoinSet::new());
-        task.spawn_on(listening.clone().run(), &runtime);
-        Ok(Self { local, accepted, _listening: listening, _task: task })
+        let local = listener.local_addr();
+        let backlog =
+            Backlog::start(&runtime, |arrivals| listen(listener, config.clone(), decide, arrivals));
+        Ok(Self { local, backlog })
     }
 
     /// The next stream, and its peer's address. Cancelling loses none.
     ///
-    /// A client that gives up, or is no `Stream`, is passed over.
+    /// A client that gives up or is no `Stream` is passed over. So is one for which this side lacks
+    /// something, such as locked memory or descriptors: it is told why, and so are `tracing` and
+    /// the [snapshot](Self::snapshot).
     ///
     /// # Errors
-    /// If this side lacks something, such as locked memory or descriptors. One client was then
-    /// turned away, and the listener goes on. Only [`DeviceGone`](ErrorKind::DeviceGone) and
-    /// [`Closed`](ErrorKind::Closed) are final.
+    /// Only where no client can get in: the device that it is bound to is
+    /// [gone](ErrorKind::DeviceGone), the runtime has [shut down](ErrorKind::Closed), or the device
+    /// refuses the settings.
     pub async fn accept(&mut self) -> Result<(Stream, SocketAddr)> {
-        self.accepted.recv().await.unwrap_or_else(|| {
-            Err(Error::new(ErrorKind::Closed, "the listener's tokio runtime has shut down"))
-        })
+        poll_fn(|context| self.poll_accept(context)).await
+    }
+
+    /// [`accept`](Self::accept), for a future or a stream of your own.
+    pub fn poll_accept(&mut self, context: &mut Context<'_>) -> Poll<Result<(Stream, SocketAddr)>> {
+        self.backlog.poll_accept(context)
     }
 
     /// The address that it listens on.
     pub fn local_addr(&self) -> SocketAddr {
         self.local
     }
+
+    /// Its clients, and why the last one failed.
+    pub fn snapshot(&self) -> ListenerSnapshot {
+        self.backlog.snapshot()
+    }
 }
 
-async fn listen(mut listener: cm::Listener, config: Config, ready: mpsc::Sender<Accepted>) {
-    let (mut drivers, mut connecting) = (Drivers::default(), JoinSet::new());
-    while let Ok(place) = ready.clone().reserve_owned().await {
+async fn listen(
+    mut listener: cm::Listener,
+    config: Config,
+    mut decide: impl FnMut(&Incoming) -> Admission,
+    mut arrivals: Arrivals<Stream>,
+) {
+    // Until then, a setting beyond the device's limits is the program's to hear of.
+    let mut has_set_up = false;
+    loop {
+        let place = arrivals.place().await;
         let incoming = match listener.next().await {
             Ok(incoming) => incoming,
+            Err(error) if is_final(&error) => {
+                arrivals.report(place, error);
+                continue;
+            }
             Err(error) => {
-                place.send(Err(error));
+                arrivals.reception.pass_over(None, error);
+                sleep(PAUSE).await;
                 continue;
             }
         };
-        let (setup, config) = (drivers.set_up(&incoming, &config).await, config.clone());
-        connecting.spawn(async move {
-            let peer = incoming.peer_addr();
-            match admit(setup, incoming, &config).await {
-                Err(error) if is_the_peers(&error) => {
-                    #[cfg(feature = "tracing")]
-                    tracing::debug!(target: "qpair", %peer, %error, "a client did not connect");
+        let peer = incoming.peer_addr();
+        let failed = || Admission::Refuse("the server has failed to decide on this client".into());
+        let admission = shielded(|| decide(&incoming)).unwrap_or_else(failed);
+        let setup = loop {
+            match set_up(&admission, &incoming, &config, &arrivals).await {
+                Err(error) if is_shortage(&error) && arrivals.make_room().await => {}
+                setup => break setup,
+            }
+        };
+        let is_of_settings =
+            |kind| [ErrorKind::InvalidArgument, ErrorKind::LimitExceeded].contains(&kind);
+        match setup {
+            Ok(setup) => {
+                has_set_up = true;
+                arrivals.admit(place, peer, admit(Ok(setup), incoming, config.timeout));
+            }
+            Err(error) => {
+                reject(incoming, &error);
+                if !has_set_up
+                    && matches!(admission, Admission::Accept)
+                    && is_of_settings(error.kind())
+                {
+                    arrivals.report(place, error.clone());
                 }
-                outcome => drop(place.send(outcome.map(|stream| (stream, peer)))),
+                arrivals.reception.pass_over(Some(peer), error);
             }
-        });
-        while connecting.try_join_next().is_some() {}
+        }
     }
 }
 
-async fn admit(setup: Result<Setup<Flow>>, incoming: Incoming, config: &Config) -> Result<Stream> {
-    Stream::greet(Setup::accept(setup, incoming, &[]).await?, config).await
+/// As `cm::Listener::poll` has them.
+fn is_final(error: &Error) -> bool {
+    [ErrorKind::DeviceGone, ErrorKind::Forked, ErrorKind::PermissionDenied].contains(&error.kind())
 }
 
-/// No client may end a server's `accept().await?`.
-fn is_the_peers(error: &Error) -> bool {
-    use ErrorKind::{Completion, Disconnected, IncompatiblePeer, Malformed, NewerVersion};
-    use ErrorKind::{NoRoute, PeerVanished, Rejected, TimedOut};
-    let while_connecting = [IncompatiblePeer, NoRoute, PeerVanished, Rejected, TimedOut];
-    let while_greeting = [Completion, Disconnected, Malformed, NewerVersion];
-    while_connecting.contains(&error.kind()) || while_greeting.contains(&error.kind())
+async fn set_up(
+    admission: &Admission,
+    incoming: &Incoming,
+    config: &Config,
+    arrivals: &Arrivals<Stream>,
+) -> Result<LinkSetup<Streaming>> {
+    let on = |driver| Streaming::set_up(driver, config);
+    match admission {
+        Admission::Refuse(reason) => Err(Error::new(ErrorKind::Rejected, reason)),
+        Admission::AcceptOn(driver) => on(driver.clone()).await,
+        Admission::Accept => {
+            let open = || incoming.open_device();
+            arrivals
+                .reception
+                .drivers
+                .set_up(incoming.local_addr(), Some(incoming.device_name()), open, on)
+                .await
+        }
+    }
 }
 
-/// By device name and port.
-#[derive(Default)]
-struct Drivers(HashMap<(String, u8), Driver>);
-
-impl Drivers {
-    async fn set_up(&mut self, incoming: &Incoming, config: &Config) -> Result<Setup<Flow>> {
-        let driver = self.serving(incoming)?;
-        match Flow::set_up(&driver, config).await {
-            // A full driver lives on for as long as its streams do.
-            Err(error) if error.kind() == ErrorKind::CqTooSmall => {
-                let (fresh, device) = (Driver::new(driver.pd())?, driver.pd().device());
-                self.0.insert((device.name().to_owned(), device.port()), fresh.clone());
-                Flow::set_up(&fresh, config).await
-            }
-            setup => setup,
-        }
-    }
-
-    fn serving(&mut self, incoming: &Incoming) -> Result<Driver> {
-        // Only opening the device tells the port, and most have one.
-        let only_port = self.0.get(&(incoming.device_name(), 1));
-        if let Some(driver) = only_port.filter(|driver| driver.pd().device().info().ports == 1) {
-            return Ok(driver.clone());
-        }
-        let device = incoming.open_device()?;
-        let key = (device.name().to_owned(), device.port());
-        if let Some(driver) = self.0.get(&key) {
-            return Ok(driver.clone());
-        }
-        Ok(self.0.entry(key).or_insert(Driver::new(&device.alloc_pd()?)?).clone())
-    }
+pub(super) async fn admit(
+    setup: Result<LinkSetup<Streaming>>,
+    incoming: Incoming,
+    timeout: Duration,
+) -> Result<Unaccepted<Stream>> {
+    Stream::greet(LinkSetup::accept(setup, incoming, &[]).await?, timeout).await
 }
 
 impl fmt::Debug for Listener {

@@ -66,7 +66,7 @@ pub(super) fn least_credit(window: u32) -> u32 {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) enum Kind {
+pub(super) enum MessageKind {
     Data = 1,
     Credit = 2,
     End = 3,
@@ -74,12 +74,12 @@ pub(super) enum Kind {
 
 /// The immediate data of every message after the hello.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) struct Header {
-    pub kind: Kind,
+pub(super) struct MessageHeader {
+    pub kind: MessageKind,
     pub credits: u32,
 }
 
-impl Header {
+impl MessageHeader {
     #[inline]
     pub fn encode(self) -> u32 {
         (self.kind as u32) << 24 | self.credits
@@ -89,9 +89,9 @@ impl Header {
     pub fn decode(imm: Option<u32>, len: usize) -> Result<Self> {
         let imm = imm.ok_or_else(|| violation("a message has no immediate data"))?;
         let kind = match (imm >> 24, len) {
-            (1, 1..) => Kind::Data,
-            (2, 0) => Kind::Credit,
-            (3, 0) => Kind::End,
+            (1, 1..) => MessageKind::Data,
+            (2, 0) => MessageKind::Credit,
+            (3, 0) => MessageKind::End,
             (kind, _) => return Err(violation(format_args!("{len} bytes came as kind {kind}"))),
         };
         Ok(Self { kind, credits: imm & MAX_WINDOW })

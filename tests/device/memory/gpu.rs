@@ -27,7 +27,7 @@ fn anonymous(protection: i32) -> *mut u8 {
 /// Registers memory with both domains that ends the process if the CPU touches it.
 ///
 /// A simulated card has such memory. Elsewhere pinned pages lose their permissions.
-fn untouchable(domains: [&Pd; 2], owner: impl Send + Sync + 'static) -> [Region<Opaque>; 2] {
+pub fn untouchable(domains: [&Pd; 2], owner: impl Send + Sync + 'static) -> [Region<Opaque>; 2] {
     let access = Access::READ | Access::WRITE;
     let config = MrConfig::default().access(access).relaxed_ordering(true);
     // SAFETY: the signature is that of qpair_sim.h. The memory is never freed or referred to.

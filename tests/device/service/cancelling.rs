@@ -3,7 +3,6 @@
 use std::cell::RefCell;
 use std::pin::pin;
 
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::task::yield_now;
 
 use super::*;
@@ -44,13 +43,20 @@ pub async fn cut_short<F: Future>(
 #[tokio::test]
 async fn requests_and_receives_lose_nothing() {
     needs!(Rc, Atomics);
-    let (site, mut dice) = (Site::new(), Dice::new());
-    let (pool, region) = (site.pd.alloc_pool(64, 8).unwrap(), site.exposed(16, Access::all()));
+    let site = Site::new();
+    let mut dice = Dice::new();
+    let pool = site.pd.alloc_pool(64, 8).unwrap();
+    let region = site.exposed(16, Access::all());
     let config = eager().send_depth(2).recv_depth(4).recv_pool(&pool);
     let (a, b) = site.pair(&config, &config).await;
-    let (word, confirmed, received) = (region.remote(), RefCell::new(vec![]), RefCell::new(vec![]));
+    let word = region.remote();
+    let confirmed = RefCell::new(vec![]);
+    let received = RefCell::new(vec![]);
 
-    let (a_, b_, confirmed_, received_) = (&a, &b, &confirmed, &received);
+    let a_ = &a;
+    let b_ = &b;
+    let confirmed_ = &confirmed;
+    let received_ = &received;
     let mut live: Vec<Pin<Box<dyn Future<Output = ()>>>> = Vec::new();
     let mut cancelled = 0;
     for step in 0..setting("QPAIR_CANCEL_STEPS", 2000) {
@@ -97,7 +103,8 @@ async fn requests_and_receives_lose_nothing() {
         }
     };
     soon(async { tokio::join!(a.send(&[0xff; 8]), rest).0.unwrap() }).await;
-    let (confirmed, mut received) = (confirmed.take(), received.take());
+    let confirmed = confirmed.take();
+    let mut received = received.take();
     assert!(cancelled > 100 && !confirmed.is_empty(), "{cancelled} and {confirmed:?}");
     assert!(confirmed.iter().all(|sent| received.contains(sent)), "{confirmed:?} and {received:?}");
     received.sort();
@@ -134,7 +141,8 @@ async fn a_receiver_that_was_woken_and_dropped_passes_its_turn_on() {
     needs!(Rc);
     let site = Site::new();
     let (a, b) = site.pair(&Config::default(), &Config::default()).await;
-    let (first, other) = (started(b.recv()).await, b.clone());
+    let first = started(b.recv()).await;
+    let other = b.clone();
     let mut second = tokio::spawn(async move { other.recv().await.unwrap().to_vec() });
     yield_now().await;
     a.send(b"once").await.unwrap();
@@ -146,13 +154,16 @@ async fn a_receiver_that_was_woken_and_dropped_passes_its_turn_on() {
 #[tokio::test]
 async fn a_whole_life_can_be_dropped_at_each_of_its_waits() {
     needs!(Rc, Windows);
-    let (site, mut dice) = (Site::new(), Dice::new());
-    let (pool, store) = (site.pd.alloc_pool(4, 8).unwrap(), site.exposed(8, Access::NONE));
+    let site = Site::new();
+    let mut dice = Dice::new();
+    let pool = site.pd.alloc_pool(4, 8).unwrap();
+    let store = site.exposed(8, Access::NONE);
     let config = Config::default().recv_depth(1).recv_pool(&pool);
     let tasks = || tokio::runtime::Handle::current().metrics().num_alive_tasks();
     for polls in 1.. {
         let (here, there) = tokio::io::duplex(1024);
-        let (driver, settings) = (site.driver.clone(), config.clone());
+        let driver = site.driver.clone();
+        let settings = config.clone();
         let peer = tokio::spawn(async move {
             let peer = Connection::over(&driver, there, &settings).await?;
             peer.send(peer.recv().await?.into_buffer()).await?;
@@ -178,11 +189,13 @@ async fn a_whole_life_can_be_dropped_at_each_of_its_waits() {
 #[tokio::test]
 async fn a_stream_loses_no_byte() {
     needs!(Rc);
-    let (site, data) = (Site::new(), pattern(40_000));
+    let site = Site::new();
+    let data = pattern(40_000);
     let config = without_rnr().message_size(100).send_depth(2).recv_depth(3);
     let (mut a, mut b) = site.streams(&config, &config).await;
     let write = async {
-        let (mut dice, mut left) = (Dice::new(), &data[..]);
+        let mut dice = Dice::new();
+        let mut left = &data[..];
         while !left.is_empty() {
             let piece = &left[..left.len().min(1 + dice.below(400))];
             let written = cut_short(a.write(piece), dice.below(3), dice.below(2) == 0).await;
@@ -192,7 +205,9 @@ async fn a_stream_loses_no_byte() {
         cut_short(a.shutdown(), 1, false).await.transpose().unwrap();
     };
     let read = async {
-        let (mut dice, mut all, mut room) = (Dice::new(), Vec::<u8>::new(), [0; 300]);
+        let mut dice = Dice::new();
+        let mut all = Vec::<u8>::new();
+        let mut room = [0; 300];
         loop {
             let piece = &mut room[..1 + dice.below(300)];
             match cut_short(b.read(piece), dice.below(3), dice.below(2) == 0).await {
@@ -207,7 +222,8 @@ async fn a_stream_loses_no_byte() {
 #[tokio::test]
 async fn dropping_any_part_of_a_long_line_keeps_the_order_of_the_rest() {
     needs!(Rc);
-    let (site, mut dice) = (Site::new(), Dice::new());
+    let site = Site::new();
+    let mut dice = Dice::new();
     let (a, b) = site.pair(&eager().send_depth(1), &eager().recv_depth(1)).await;
     a.send(b"takes the only receive").await.unwrap();
     let _blocker = started(a.send(b"takes the only slot")).await;

@@ -1,7 +1,6 @@
 //! Connections and streams through rdma_cm, and the `echo` example.
 
 use qpair::service::Listener;
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 use super::cancelling::{Dice, cut_short};
 use super::*;
@@ -11,7 +10,8 @@ use crate::support::process::Process;
 async fn a_connection_carries_private_data_and_the_disconnect() {
     needs!(Rc, Cm);
     let mut listener = qpair::cm::Listener::bind((local_ip(), 0).into()).unwrap();
-    let (address, config) = (listener.local_addr(), Config::default());
+    let address = listener.local_addr();
+    let config = Config::default();
     let driver = Driver::toward(address.to_string(), PATIENCE).await.unwrap();
     let mut meet = async |server: &Config| {
         let accept =
@@ -23,7 +23,8 @@ async fn a_connection_carries_private_data_and_the_disconnect() {
     assert_mentions(&rejected.unwrap_err(), &["`send_depth` must be more than 0"]);
 
     let (client, server) = meet(&config).await;
-    let (client, server) = (client.unwrap(), server.unwrap());
+    let client = client.unwrap();
+    let server = server.unwrap();
     assert!(
         client.private_data().starts_with(b"welcome")
             && server.private_data().starts_with(b"hello")
@@ -39,7 +40,8 @@ async fn a_connection_carries_private_data_and_the_disconnect() {
 async fn a_listener_passes_over_clients_that_are_no_streams() {
     needs!(Rc, Cm);
     let mut listener = Listener::bind("0.0.0.0:0").await.unwrap();
-    let (address, site) = ((local_ip(), listener.local_addr().port()), Site::new());
+    let address = (local_ip(), listener.local_addr().port());
+    let site = Site::new();
     let config = Config::default();
     let _silent = Connection::connect(&site.driver, address, b"", &config).await.unwrap();
     let rude = Connection::connect(&site.driver, address, b"", &config).await.unwrap();
@@ -61,7 +63,7 @@ async fn a_listener_passes_over_clients_that_are_no_streams() {
 
     drop(listener);
     assert_eq!(Stream::connect(address).await.unwrap_err().kind(), ErrorKind::NobodyListening);
-    assert_mentions(&Stream::connect("192.0.2.1").await.unwrap_err(), &["a host and a port"]);
+    assert_mentions(&Stream::connect("192.0.2.1").await.unwrap_err(), &["it has no port"]);
 }
 
 #[tokio::test]
@@ -75,27 +77,11 @@ async fn a_dropped_listener_frees_its_port_at_once() {
 }
 
 #[tokio::test]
-async fn a_listener_goes_on_when_its_cq_is_full() {
-    needs!(Rc, Cm);
-    let _cannot_resize = interpose::fail("ibv_resize_cq", libc::EOPNOTSUPP);
-    let deep = Config::default().message_size(64).send_depth(6000);
-    let mut listener = Listener::bind_with((local_ip(), 0), &deep).await.unwrap();
-    let mut pairs = Vec::new();
-    for _ in 0..3 {
-        let client = soon(Stream::connect(listener.local_addr())).await.unwrap();
-        pairs.push((client, listener.accept().await.unwrap().0));
-    }
-    for (mut client, mut server) in pairs {
-        client.write_u8(7).await.unwrap();
-        assert_eq!(soon(server.read_u8()).await.unwrap(), 7);
-    }
-}
-
-#[tokio::test]
 async fn a_streams_whole_life_can_be_dropped_at_each_of_its_waits() {
     needs!(Rc, Cm);
     let mut listener = Listener::bind((local_ip(), 0)).await.unwrap();
-    let (address, mut dice) = (listener.local_addr(), Dice::new());
+    let address = listener.local_addr();
+    let mut dice = Dice::new();
     let server = tokio::spawn(async move {
         loop {
             let (mut reader, mut writer) = tokio::io::split(listener.accept().await.unwrap().0);
@@ -103,7 +89,8 @@ async fn a_streams_whole_life_can_be_dropped_at_each_of_its_waits() {
         }
     });
     let life = async || {
-        let (mut stream, mut answer) = (Stream::connect(address).await.unwrap(), Vec::new());
+        let mut stream = Stream::connect(address).await.unwrap();
+        let mut answer = Vec::new();
         stream.write_all(b"again").await.unwrap();
         stream.shutdown().await.unwrap();
         stream.read_to_end(&mut answer).await.unwrap();
@@ -132,4 +119,13 @@ fn echo_runs_both_ends_or_either() {
         server.until_it_says("listening");
         assert_eq!(Process::example(&format!("echo say {address} again")).succeeds(), "again\n");
     }
+}
+
+#[tokio::test]
+async fn addresses_are_taken_as_people_paste_them() {
+    needs!(Rc, Cm);
+    let listener = Listener::bind(":0").await.unwrap();
+    Stream::connect((local_ip(), listener.local_addr().port())).await.unwrap();
+    let refused = Stream::connect("rdma://127.0.0.1:1").await.unwrap_err();
+    assert_mentions(&refused, &["rdma://127.0.0.1:1"]);
 }

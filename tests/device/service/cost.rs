@@ -1,7 +1,5 @@
 //! The costs that need no profiler.
 
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
-
 use super::*;
 use crate::heap;
 
@@ -23,7 +21,8 @@ async fn allocations_once_warm(mut round: impl AsyncFnMut()) -> u64 {
 async fn no_request_allocates_once_warm() {
     needs!(Rc, Atomics);
     let site = Site::new();
-    let (pool, region) = (site.pd.alloc_pool(16, 8).unwrap(), site.exposed(8, Access::all()));
+    let pool = site.pd.alloc_pool(16, 8).unwrap();
+    let region = site.exposed(8, Access::all());
     // In the second, most of them wait in line.
     for depth in [16, 2] {
         let (a, b) = site.pair(&Config::default().send_depth(depth), &Config::default()).await;
@@ -50,7 +49,8 @@ async fn no_request_allocates_once_warm() {
 async fn a_stream_allocates_nothing_once_warm() {
     needs!(Rc);
     let config = without_rnr().message_size(256).recv_depth(4);
-    let ((mut a, mut b), mut room) = (Site::new().streams(&config, &config).await, [0; 3000]);
+    let (mut a, mut b) = Site::new().streams(&config, &config).await;
+    let mut room = [0; 3000];
     let round =
         async || _ = tokio::try_join!(a.write_all(&[1; 3000]), b.read_exact(&mut room)).unwrap();
     assert_eq!(allocations_once_warm(round).await, 0);

@@ -8,14 +8,16 @@ use super::*;
 /// The reasons that come to a receiver, to `closed`, to posted sends and to sends in line.
 async fn reasons_after(site: &Site, end: impl AsyncFnOnce(&Connection, Connection)) -> Vec<Error> {
     let pool = site.pd.alloc_pool(16, 8).unwrap();
-    let (ours, theirs) =
-        (eager().send_depth(2).recv_depth(4).recv_pool(&pool), eager().recv_depth(1));
+    let ours = eager().send_depth(2).recv_depth(4).recv_pool(&pool);
+    let theirs = eager().recv_depth(1);
     let (a, b) = site.pair(&ours, &theirs).await;
     a.send(b"takes the only receive").await.unwrap();
 
     let mut waiters = JoinSet::new();
     for count in 0..4 {
-        let (sender, receiver, watcher) = (a.clone(), a.clone(), a.clone());
+        let sender = a.clone();
+        let receiver = a.clone();
+        let watcher = a.clone();
         let buffer = numbered(&pool, count);
         waiters.spawn(async move {
             let failed = sender.send(buffer).await.unwrap_err();
@@ -77,7 +79,8 @@ async fn the_reason_is_the_failure_and_not_a_flush_that_it_caused() {
 #[tokio::test]
 async fn a_graceful_close_finishes_a_send_of_4_mib() {
     needs!(Rc);
-    let (site, data) = (Site::new(), pattern(4 << 20));
+    let site = Site::new();
+    let data = pattern(4 << 20);
     let large =
         Config::default().recv_depth(1).recv_pool(&site.pd.alloc_pool(2, data.len()).unwrap());
     for awaits_the_close in [true, false] {
@@ -115,7 +118,8 @@ async fn a_close_finishes_the_requests_in_line() {
 #[tokio::test]
 async fn a_dropped_connection_finishes_though_its_peer_sends_before_it_reads() {
     needs!(Rc);
-    let (site, config) = (Site::new(), eager().recv_depth(1));
+    let site = Site::new();
+    let config = eager().recv_depth(1);
     let (a, b) = site.pair(&config, &config).await;
     a.send(b"fits").await.unwrap();
     drop(started(a.send(b"waits")).await);
@@ -126,13 +130,6 @@ async fn a_dropped_connection_finishes_though_its_peer_sends_before_it_reads() {
     assert_eq!(&b.recv().await.unwrap()[..], b"fits");
     assert_eq!(&soon(b.recv()).await.unwrap()[..], b"waits");
     assert_eq!(soon(b.closed()).await.kind(), ErrorKind::Disconnected);
-}
-
-/// With the clock stopped, a deadline passes as soon as the runtime is idle.
-async fn skip(time: Duration) {
-    tokio::time::pause();
-    sleep(time).await;
-    tokio::time::resume();
 }
 
 #[tokio::test]
@@ -157,7 +154,7 @@ async fn the_keepalive_is_invisible_and_finds_a_silent_death() {
     };
     let (watchful, mut first) =
         connect(Config::default().send_depth(1).keepalive(BRIEFLY / 10)).await;
-    let (trusting, mut second) = connect(Config::default()).await;
+    let (trusting, mut second) = connect(Config::default().keepalive(Duration::MAX)).await;
 
     assert_pending(watchful.closed()).await;
     watchful.send(b"the only message").await.unwrap();
@@ -177,13 +174,13 @@ async fn a_probe_has_a_deadline_where_the_device_has_none() {
     needs!(Rc);
     let site = Site::new();
     let endless = Attrs::new().timeout(AckTimeout::NEVER);
-    let config = Config::default().keepalive(PATIENCE).attrs(Attrs::new(), endless);
+    let config =
+        Config::default().keepalive(BRIEFLY).timeout(PATIENCE / 6).attrs(Attrs::new(), endless);
     let (socket, peer) = Plain::start(1);
     let a = Connection::over(&site.driver, socket, &config).await.unwrap();
     let mut peer = peer.await.unwrap();
     peer.qp.fail().unwrap();
-    skip(Duration::from_secs(60)).await;
-    assert_mentions(&soon(a.closed()).await, &["did not answer within 30s"]);
+    assert_mentions(&soon(a.closed()).await, &["did not answer within 5s"]);
 }
 
 #[tokio::test]
@@ -209,10 +206,6 @@ async fn a_cq_that_fails_ends_its_connections() {
     assert_mentions(&received.unwrap_err(), &["poll the CQ"]);
 }
 
-fn runtime() -> tokio::runtime::Runtime {
-    tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap()
-}
-
 #[test]
 fn a_connection_that_outlives_its_runtime_says_so() {
     needs!(Rc);
@@ -226,7 +219,8 @@ fn a_runtime_without_io_leaves_nobody_waiting() {
     needs!(Rc);
     let runtime = tokio::runtime::Builder::new_current_thread().enable_time().build().unwrap();
     runtime.block_on(async {
-        let (site, config) = (Site::new(), Config::default());
+        let site = Site::new();
+        let config = Config::default();
         let (here, there) = tokio::io::duplex(1024);
         let over = async |end| Connection::over(&site.driver, end, &config).await?.recv().await;
         let (first, second) = soon(async { tokio::join!(over(here), over(there)) }).await;
@@ -251,18 +245,21 @@ async fn a_message_that_is_too_long_names_the_setting() {
 fn a_hundred_busy_clients_die_at_once() {
     needs!(Rc);
     const CLIENTS: usize = 100;
-    let (server, clients) = (runtime(), runtime());
-    let (site, far) =
-        (server.block_on(async { Site::new() }), clients.block_on(async { Site::new() }));
+    let server = runtime();
+    let clients = runtime();
+    let site = server.block_on(async { Site::new() });
+    let far = clients.block_on(async { Site::new() });
     let [pool, theirs] = [&site, &far].map(|site| site.pd.alloc_pool(3 * CLIENTS, 64).unwrap());
     let config =
         |pool| Config::default().send_depth(1).recv_depth(1).recv_pool(pool).timeout(4 * PATIENCE);
-    let (busy, mut sessions) =
-        (std::sync::Arc::new(tokio::sync::Semaphore::new(0)), JoinSet::new());
+    let busy = std::sync::Arc::new(tokio::sync::Semaphore::new(0));
+    let mut sessions = JoinSet::new();
 
     for _ in 0..CLIENTS {
         let (here, there) = tokio::io::duplex(1024);
-        let (driver, ours, busy) = (site.driver.clone(), config(&pool), busy.clone());
+        let driver = site.driver.clone();
+        let ours = config(&pool);
+        let busy = busy.clone();
         let session = async move {
             let client = Connection::over(&driver, here, &ours).await?;
             client.send(client.recv().await?.into_buffer()).await?;
@@ -272,7 +269,8 @@ fn a_hundred_busy_clients_die_at_once() {
             }
         };
         sessions.spawn_on(session, server.handle());
-        let (driver, ours) = (far.driver.clone(), config(&theirs));
+        let driver = far.driver.clone();
+        let ours = config(&theirs);
         clients.spawn(async move {
             let server = Connection::over(&driver, there, &ours).await.unwrap();
             while server.send(b"again").await.is_ok() && server.recv().await.is_ok() {}

@@ -3,7 +3,8 @@
 use super::*;
 
 async fn lender_and_borrower() -> (Connection, Connection, Region<Exposed>) {
-    let (site, config) = (Site::new(), Config::default());
+    let site = Site::new();
+    let config = Config::default();
     let (a, b) = site.pair(&config, &config).await;
     (a, b, site.exposed(4096, Access::NONE))
 }
@@ -86,11 +87,13 @@ async fn a_loan_waits_for_room_like_any_request() {
 #[tokio::test]
 async fn a_loan_to_a_dead_peer_ends_only_its_own_connection() {
     needs!(Rc, Windows);
-    let (site, config) = (Site::new(), Config::default());
+    let site = Site::new();
+    let config = Config::default();
     let (first, second) = site.pair(&config, &config).await;
     let (socket, peer) = Plain::start(1);
     let lender = Connection::over(&site.driver, socket, &config).await.unwrap();
-    let (mut peer, store) = (peer.await.unwrap(), site.exposed(8, Access::NONE));
+    let mut peer = peer.await.unwrap();
+    let store = site.exposed(8, Access::NONE);
 
     // The driver gets no turn meanwhile, so the bind finds this send still in the queue.
     let _unpolled = started(lender.send(())).await;
@@ -132,4 +135,134 @@ async fn a_loan_that_the_peer_never_heard_of_ends_with_its_call() {
     let awaited = lend().await;
     a.send_lending((), &awaited).await.unwrap();
     assert_eq!(a.loans(), 1);
+}
+
+#[tokio::test]
+async fn a_refused_announcement_ends_its_loan_and_no_other() {
+    needs!(Rc, Windows);
+    let (a, b, store) = lender_and_borrower().await;
+    let lend = async || a.lend(store.clone(), Access::WRITE).await.unwrap();
+    let refused = lend().await;
+    assert_eq!(a.send_lending(&[0; 4096], &refused).await.unwrap_err().kind(), ErrorKind::Post);
+    assert_eq!(a.loans(), 0);
+    assert_mentions(&a.send_lending((), &refused).await.unwrap_err(), &["has ended"]);
+
+    let loan = lend().await;
+    drop(b.send_lending((), &loan));
+    assert_mentions(&b.send_lending((), &loan).await.unwrap_err(), &["another connection"]);
+    a.send_lending(b"the only message", &loan).await.unwrap();
+    // The peer knows of it now, whatever becomes of a second message.
+    a.send_lending(&[0; 4096], &loan).await.unwrap_err();
+    drop(a.send_lending((), &loan));
+    b.write(b"still lent", loan.remote()).await.unwrap();
+    assert_eq!(&b.recv().await.unwrap()[..], b"the only message");
+    assert_eq!((a.loans(), a.snapshot().received.messages), (1, 0));
+}
+
+#[tokio::test]
+async fn a_refused_argument_leaves_the_others_as_they_were() {
+    needs!(Rc, Windows, Atomics);
+    let site = Site::new();
+    let (a, _b) = site.pair(&Config::default(), &Config::default()).await;
+    let foreign = Site::new().exposed(8, Access::all());
+    let refused = a.lend(foreign.clone(), Access::READ).await.unwrap_err();
+    assert_eq!((refused.post_error(), a.loans()), (Some(PostError::ForeignPd), 0));
+    foreign.deregister().unwrap();
+
+    let unaligned = site.exposed(16, Access::all()).remote().slice(1..).unwrap();
+    let failed = a.fetch_add(site.pd.alloc(20).unwrap(), unaligned, 1).await.unwrap_err();
+    assert_eq!(failed.into_memory().unwrap().len(), 20);
+}
+
+#[tokio::test]
+async fn a_write_to_a_revoked_loan_is_named_as_the_cause() {
+    needs!(Rc, Windows);
+    let site = Site::new();
+    let (a, b) = site.pair(&Config::default(), &Config::default()).await;
+    let mut events = site.pd.device().events().unwrap();
+    let loan = a.lend(site.exposed(8, Access::NONE), Access::WRITE).await.unwrap();
+    let lent = loan.remote();
+    loan.revoke();
+    let failed = b.write(b"too late", lent).await.unwrap_err();
+    assert_eq!(failed.error().status(), Some(Status::RemoteAccess));
+    let reason = soon(a.closed()).await;
+    assert_mentions(&reason, &["the peer used memory that it may not", "revoked 1 of its loans"]);
+
+    // It is stated as a fact only after the device's event, which the program still gets.
+    let fault = Event::QpAccessError(a.snapshot().qp_num);
+    let has_event = std::iter::from_fn(|| events.poll().unwrap()).any(|event| event == fault);
+    assert!(has_event || !reason.to_string().starts_with("the peer used"), "{reason}");
+}
+
+#[tokio::test]
+async fn the_range_of_a_cancelled_call_can_be_awaited() {
+    needs!(Rc, Windows);
+    let (a, b, store) = lender_and_borrower().await;
+    let part = |range: std::ops::Range<usize>| store.slice(range).unwrap();
+    let lend = async |range| a.lend(part(range), Access::WRITE).await.unwrap();
+    let cancelled = lend(8..16).await.remote();
+    for beside in [0..8, 16..24, 12..12] {
+        soon(a.reclaimed(&part(beside))).await;
+    }
+    let overlapping = part(15..20);
+    let mut reclaimed = started(a.reclaimed(&overlapping)).await;
+    b.write(b"late", cancelled).await.unwrap();
+    assert_pending(&mut reclaimed).await;
+    // Nobody has to receive the reply.
+    b.send_with_invalidate((), cancelled).await.unwrap();
+    soon(reclaimed).await;
+
+    let [revoked, outlived] = [lend(0..8).await, lend(8..16).await];
+    let first = part(0..8);
+    let reclaimed = started(a.reclaimed(&first)).await;
+    let mut ended = started(outlived.ended()).await;
+    revoked.revoke();
+    soon(reclaimed).await;
+    assert_pending(&mut ended).await;
+    drop(b);
+    soon(ended).await;
+}
+
+#[tokio::test]
+async fn read_only_memory_is_lent_only_for_reading() {
+    needs!(Rc, Windows);
+    let site = Site::new();
+    let (a, b) = site.pair(&Config::default(), &Config::default()).await;
+    let of_ours = |config| site.pd.register_read_only_with(b"our bytes".to_vec(), config).unwrap();
+    let unprepared = a.lend(of_ours(MrConfig::default()), Access::READ).await.unwrap_err();
+    assert_mentions(&unprepared, &["`MrConfig::lendable`"]);
+
+    let allocated = site.pd.register_read_only(Allocation::new(9).unwrap(), Access::NONE).unwrap();
+    for region in [allocated, of_ours(MrConfig::default().lendable())] {
+        for access in [Access::WRITE, Access::ATOMIC, Access::READ | Access::WRITE] {
+            assert_mentions(&a.lend(region.clone(), access).await.unwrap_err(), &["only with"]);
+        }
+        let lent = a.lend(region.slice(4..).unwrap(), Access::READ).await.unwrap().remote();
+        assert_eq!(
+            b.read(site.pd.alloc_from(b"other").unwrap(), lent).await.unwrap()[..],
+            region[4..]
+        );
+        b.send_with_invalidate((), lent).await.unwrap();
+        let reply = a.recv().await.unwrap();
+        assert!(
+            matches!(reply.returned_memory(), Some(Memory::ReadOnly(it)) if it[..] == region[4..])
+        );
+        assert!(reply.returned().is_none());
+        drop(reply);
+        region.deregister().unwrap();
+    }
+}
+
+#[tokio::test]
+async fn device_memory_is_lent_like_any_other() {
+    needs!(Rc, Windows);
+    let site = Site::new();
+    let (a, b) = site.pair(&Config::default(), &Config::default()).await;
+    let [gpu, _] = crate::memory::gpu::untouchable([&site.pd; 2], ());
+    let loan = a.lend(gpu.slice(100..107).unwrap(), Access::READ | Access::WRITE).await.unwrap();
+    b.write(b"tensors", loan.remote()).await.unwrap();
+    assert_eq!(&b.read(site.pd.alloc(7).unwrap(), loan.remote()).await.unwrap()[..], b"tensors");
+    b.send_with_invalidate((), loan.remote()).await.unwrap();
+    let reply = a.recv().await.unwrap();
+    assert!(matches!(reply.returned_memory(), Some(Memory::DmaBuf(range)) if range.len() == 7));
 }

@@ -33,7 +33,8 @@ pub async fn ask_http2(stream: Stream, requests: usize, most: usize) -> usize {
         hyper::client::conn::http2::handshake(TokioExecutor::new(), TokioIo::new(stream));
     let (client, connection) = handshake.await.unwrap();
     let asking = join_all((0..requests).map(|index| {
-        let (mut client, body) = (client.clone(), payload(index, most));
+        let mut client = client.clone();
+        let body = payload(index, most);
         async move {
             let request =
                 Request::post(format!("http://rdma/{index}")).body(Full::new(body.clone()));

@@ -11,7 +11,8 @@ async fn each_request_gives_its_memory_back() {
     needs!(Rc, Atomics);
     let site = Site::new();
     let config = Config::default().qp(QpConfig::default().max_send_sge(2));
-    let ((a, b), region) = (site.pair(&config, &config).await, site.exposed(64, Access::all()));
+    let (a, b) = site.pair(&config, &config).await;
+    let region = site.exposed(64, Access::all());
     let buffer = |bytes: &[u8]| site.pd.alloc_from(bytes).unwrap();
 
     assert_eq!(&a.send(buffer(b"one")).await.unwrap()[..], b"one");
@@ -102,12 +103,15 @@ fn many_tasks_share_many_connections_and_one_driver() {
     const EACH: u64 = 20;
     let mut runtime = tokio::runtime::Builder::new_multi_thread();
     runtime.worker_threads(3).enable_all().build().unwrap().block_on(async {
-        let (site, mut tasks) = (Site::new(), tokio::task::JoinSet::new());
-        let (config, pool) = (eager().send_depth(2), site.pd.alloc_pool(4, 8).unwrap());
+        let site = Site::new();
+        let mut tasks = tokio::task::JoinSet::new();
+        let config = eager().send_depth(2);
+        let pool = site.pd.alloc_pool(4, 8).unwrap();
         for link in 0..4 {
             let (a, b) = site.pair(&config, &config).await;
             for task in 0..4 {
-                let (a, pool) = (a.clone(), pool.clone());
+                let a = a.clone();
+                let pool = pool.clone();
                 tasks.spawn(async move {
                     for count in 0..EACH {
                         let mut buffer = pool.take_async().await;
@@ -148,38 +152,6 @@ async fn kept_messages_hold_the_peer_back_until_one_is_dropped() {
 }
 
 #[tokio::test]
-async fn an_srq_is_kept_full_and_no_peer_can_empty_it() {
-    needs!(Rc, Srq);
-    let site = Site::new();
-    let (srq, pool) = (site.pd.create_srq::<Rc>(SrqConfig::new(2)), site.pd.alloc_pool(8, 64));
-    let (pool, config) = (pool.unwrap(), eager().recv_depth(3));
-    let shared = Driver::with_srq(&site.pd, srq.unwrap(), &pool).unwrap();
-    let pair = || async {
-        let (here, there) = tokio::io::duplex(1024);
-        let client = Connection::over(&site.driver, here, &config);
-        tokio::try_join!(client, Connection::over(&shared, there, &config)).unwrap()
-    };
-    let ((polite, served), (greedy, flooded)) = (pair().await, pair().await);
-
-    for count in 0u64..20 {
-        let _ = soon(greedy.send(&count.to_be_bytes())).await;
-    }
-    for count in 0..3 {
-        assert_eq!(number(&flooded.recv().await.unwrap()), count);
-    }
-    assert_eq!(soon(flooded.recv()).await.unwrap_err().kind(), ErrorKind::LimitExceeded);
-
-    let mut kept = Vec::new();
-    for _ in 0..8 {
-        soon(polite.send(b"kept")).await.unwrap();
-        kept.push(served.recv().await.unwrap());
-    }
-    assert_eq!(shared.srq_pending(), 0);
-    drop(kept);
-    until(|| (shared.srq_pending(), pool.available()) == (2, 6)).await;
-}
-
-#[tokio::test]
 async fn bad_settings_are_refused_by_name() {
     needs!(Rc);
     let site = Site::new();
@@ -214,10 +186,12 @@ async fn a_future_wakes_the_task_that_polled_it_last() {
     let (a, b) = site.pair(&Config::default(), &Config::default()).await;
     // Each round finds the wakers that the one before has left.
     for _ in 0..3 {
-        let (a, b) = (a.clone(), b.clone());
+        let a = a.clone();
+        let b = b.clone();
         let receive = started(async move { b.recv().await.map(drop) }).await;
         let send = started(async move { a.send(()).await }).await;
-        let (received, sent) = (tokio::spawn(receive), tokio::spawn(send));
+        let received = tokio::spawn(receive);
+        let sent = tokio::spawn(send);
         soon(received).await.unwrap().unwrap();
         soon(sent).await.unwrap().unwrap();
     }
@@ -226,9 +200,9 @@ async fn a_future_wakes_the_task_that_polled_it_last() {
 /// Otherwise a task that watches more than 128 would spin, and never reach the last.
 #[tokio::test]
 async fn looking_at_idle_connections_does_not_use_up_a_tasks_turn() {
-    use tokio::io::{AsyncReadExt, AsyncWriteExt};
     needs!(Rc);
-    let (site, config) = (Site::new(), without_rnr().message_size(64).send_depth(1).recv_depth(1));
+    let site = Site::new();
+    let config = without_rnr().message_size(64).send_depth(1).recv_depth(1);
     let (connection, _peer) = site.pair(&config, &config).await;
     let (mut stream, _peer) = site.streams(&config, &config).await;
     stream.write_all(&[0; 128]).await.unwrap();
@@ -241,21 +215,71 @@ async fn looking_at_idle_connections_does_not_use_up_a_tasks_turn() {
 }
 
 #[tokio::test]
-async fn a_drivers_cq_grows_with_its_connections() {
+async fn a_driver_takes_any_number_of_connections_without_resizing_a_cq() {
     needs!(Rc);
-    let (site, deep) = (Site::new(), Config::default().send_depth(4000));
+    let _cannot_resize = interpose::fail("ibv_resize_cq", libc::EOPNOTSUPP);
+    let site = Site::new();
+    let deep = Config::default().send_depth(4000);
     let mut pairs = vec![site.pair(&deep, &deep).await, site.pair(&deep, &deep).await];
-    {
-        let _cannot_resize = interpose::fail("ibv_resize_cq", libc::EOPNOTSUPP);
-        let refused = Connection::over(&site.driver, tokio::io::empty(), &deep).await.unwrap_err();
-        assert_eq!(refused.kind(), ErrorKind::CqTooSmall);
-        assert_mentions(&refused, &["cannot resize", "another `Driver`"]);
-    }
+    assert_eq!(site.driver.snapshot().cqs.len(), 1);
     drop(started(pairs[0].0.send(b"meanwhile")).await);
-    pairs.push(site.pair(&deep, &deep).await);
+    for _ in 0..3 {
+        pairs.push(site.pair(&deep, &deep).await);
+    }
+    assert_eq!(site.driver.snapshot().cqs, [16384; 3]);
     assert_eq!(&soon(pairs[0].1.recv()).await.unwrap()[..], b"meanwhile");
     for (a, b) in pairs {
         soon(a.send(b"after")).await.unwrap();
         assert_eq!(&soon(b.recv()).await.unwrap()[..], b"after");
     }
+
+    // Their room is used again, and the tasks end with the driver.
+    let tasks = || tokio::runtime::Handle::current().metrics().num_alive_tasks();
+    until(|| tasks() == 3).await;
+    let pair = site.pair(&deep, &deep).await;
+    assert_eq!(site.driver.snapshot().cqs.len(), 3);
+    drop((pair, site));
+    until(|| tasks() == 0).await;
+}
+
+#[tokio::test]
+async fn no_setting_aborts_the_process() {
+    needs!(Rc, Srq);
+    let site = Site::new();
+    let pool = site.pd.alloc_pool(64, 64).unwrap();
+    let srq = site.pd.create_srq::<Rc>(SrqConfig::new(4)).unwrap();
+    let on_srq = Driver::with_srq(&site.pd, srq, &pool).unwrap();
+    let usual = Config::default();
+    let mut settings = vec![usual.clone().qp(QpConfig::default().max_inline(u32::MAX))];
+    for depth in [u32::MAX, (1 << 24) - 1] {
+        settings.extend([usual.clone().recv_depth(depth), usual.clone().send_depth(depth)]);
+    }
+    settings.extend([0, 1 << 32, usize::MAX].map(|size| usual.clone().message_size(size)));
+    for time in [Duration::MAX, Duration::from_nanos(1)] {
+        settings.push(usual.clone().keepalive(time).timeout(time).linger(time));
+    }
+
+    // Each either works or is refused. The peer has usual settings, and so a deadline.
+    let mut worked = 0;
+    for absurd in settings {
+        let shared = absurd.clone().recv_pool(&pool);
+        for (driver, ours) in [(&site.driver, &absurd), (&site.driver, &shared), (&on_srq, &absurd)]
+        {
+            let (here, there) = tokio::io::duplex(4096);
+            let connect = Connection::over(driver, here, ours);
+            if let Ok((a, b)) =
+                tokio::try_join!(connect, Connection::over(&site.driver, there, &usual))
+            {
+                worked += usize::from(b.send(()).await.is_ok() && soon(a.recv()).await.is_ok());
+                let _ = soon(a.close()).await;
+            }
+        }
+        let (here, there) = tokio::io::duplex(4096);
+        let connect = Stream::over(&site.driver, here, &absurd);
+        if let Ok((a, b)) = tokio::try_join!(connect, Stream::over(&site.driver, there, &usual)) {
+            drop(a);
+            worked += usize::from(read_until_over(b).await.1.is_ok());
+        }
+    }
+    assert!(worked >= 6, "{worked}");
 }

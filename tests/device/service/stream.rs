@@ -2,16 +2,10 @@
 
 use std::io::ErrorKind::{BrokenPipe, ConnectionReset};
 
-use tokio::io::{AsyncReadExt, AsyncWriteExt, split};
+use tokio::io::split;
 
 use super::*;
 use crate::heap;
-
-async fn read_all(mut from: impl tokio::io::AsyncRead + Unpin) -> Vec<u8> {
-    let mut all = Vec::new();
-    soon(from.read_to_end(&mut all)).await.unwrap();
-    all
-}
 
 #[test]
 fn both_directions_at_once_with_any_two_shapes() {
@@ -30,11 +24,13 @@ fn both_directions_at_once_with_any_two_shapes() {
     ];
     let mut runtime = tokio::runtime::Builder::new_multi_thread();
     runtime.worker_threads(3).enable_all().build().unwrap().block_on(async {
-        let (site, mut tasks) = (Site::new(), tokio::task::JoinSet::new());
+        let site = Site::new();
+        let mut tasks = tokio::task::JoinSet::new();
         for (a, b, len) in shapes {
             let data = std::sync::Arc::new(pattern(len));
             for (reader, mut writer) in <[Stream; 2]>::from(site.streams(&a, &b).await).map(split) {
-                let (sent, expected) = (data.clone(), data.clone());
+                let sent = data.clone();
+                let expected = data.clone();
                 tasks.spawn(async move { assert!(read_all(reader).await == *expected) });
                 tasks.spawn(async move {
                     writer.write_all(&sent).await.unwrap();
@@ -49,10 +45,13 @@ fn both_directions_at_once_with_any_two_shapes() {
 #[tokio::test]
 async fn a_slow_reader_holds_the_writer_back_in_bounded_memory() {
     needs!(Rc);
-    let (site, data) = (Site::new(), pattern(100_000));
+    let site = Site::new();
+    let data = pattern(100_000);
     let config = without_rnr().message_size(1000).send_depth(3).recv_depth(4);
     let (mut writer, mut reader) = site.streams(&config, &config).await;
-    let (mut room, mut written, mut read) = ([0; 1500], 0, 0);
+    let mut room = [0; 1500];
+    let mut written = 0;
+    let mut read = 0;
     writer.flush().await.unwrap();
     assert_pending(reader.read(&mut room)).await;
     let before = heap::live_bytes();
@@ -68,7 +67,8 @@ async fn a_slow_reader_holds_the_writer_back_in_bounded_memory() {
         if let Poll::Ready(more) = poll_once(std::pin::pin!(writer.write(&data[written..]))).await {
             written += more.unwrap();
         }
-        assert!(written - read <= 7000);
+        // With the one buffer that fills up a message of credit.
+        assert!(written - read <= 8000);
         if written == read && read < data.len() {
             written += soon(writer.write(&data[written..])).await.unwrap();
         }
@@ -79,7 +79,8 @@ async fn a_slow_reader_holds_the_writer_back_in_bounded_memory() {
 #[tokio::test]
 async fn small_writes_do_not_use_up_the_window() {
     needs!(Rc);
-    let (site, config) = (Site::new(), without_rnr().recv_depth(4));
+    let site = Site::new();
+    let config = without_rnr().recv_depth(4);
     let (mut writer, reader) = site.streams(&config, &config).await;
     for byte in pattern(100) {
         writer.write_u8(byte).await.unwrap();
@@ -92,7 +93,8 @@ async fn small_writes_do_not_use_up_the_window() {
 #[tokio::test]
 async fn half_close_is_as_on_tcp() {
     needs!(Rc);
-    let (site, config) = (Site::new(), without_rnr().message_size(64).recv_depth(2));
+    let site = Site::new();
+    let config = without_rnr().message_size(64).recv_depth(2);
     let (mut client, mut server) = site.streams(&config, &config).await;
     client.write_all(b"question").await.unwrap();
     client.shutdown().await.unwrap();

@@ -1,28 +1,17 @@
 //! The stream's bytes, as `docs/stream.md` has them, against a peer that is written by hand.
 
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
-
 use super::*;
 
-/// Messages of 64 bytes, and a window of 4.
-const HELLO: &[u8; 16] = b"qpbs\x01\0\0\0\0\0\0\x40\0\0\0\x04";
-
 async fn greeted_with(site: &Site, hello: &[u8]) -> (Result<Stream>, Plain) {
-    let (socket, peer) = Plain::start(16);
-    let greet = async {
-        let mut peer = peer.await.unwrap();
-        peer.qp.post_send(0, hello).unwrap();
-        peer
-    };
-    let config = without_rnr().message_size(64).recv_depth(4);
-    soon(async { tokio::join!(Stream::over(&site.driver, socket, &config), greet) }).await
+    site.greeted_with(hello, &without_rnr().message_size(64).recv_depth(4)).await
 }
 
 #[tokio::test]
 async fn version_1_has_these_bytes() {
     needs!(Rc);
     let (stream, mut peer) = greeted_with(&Site::new(), HELLO).await;
-    let (mut stream, data) = (stream.unwrap(), pattern(5 * 64));
+    let mut stream = stream.unwrap();
+    let data = pattern(5 * 64);
     assert_eq!(peer.receive().await, (None, HELLO.to_vec()));
 
     stream.write_all(&data).await.unwrap();
@@ -77,7 +66,8 @@ async fn a_peer_that_breaks_the_protocol_gets_an_error() {
     let site = Site::new();
     type Sent<'a> = (Option<u32>, &'a [u8]);
     let full: Sent = (Some(0x0100_0000), &[7; 64]);
-    let (end, long) = ((Some(0x0300_0000), &[][..]), (full.0, &[7; 65][..]));
+    let end = (Some(0x0300_0000), &[][..]);
+    let long = (full.0, &[7; 65][..]);
     let cases: [(&[Sent], &str); 11] = [
         (&[(None, b"x")], "no immediate data"),
         (&[(Some(0x0400_0000), b"")], "as kind 4"),

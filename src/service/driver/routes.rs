@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use super::batch::Run;
+use crate::service::Snapshot;
 use crate::{Completion, Error};
 
 /// The tag of requests that only their QP number tells apart: an SRQ's receives, and those that
@@ -12,28 +13,37 @@ pub(super) const BY_QP_NUMBER: u64 = 0;
 const ONE_TENANT: u64 = 1 << 32;
 
 /// A connection, as the driver sees it.
-pub(super) trait Route: Send + Sync {
+pub(in crate::service) trait Tenant: Send + Sync {
     fn deliver(&self, run: Run<'_>);
 
     /// A failure, or a message that gives a window back.
     fn deliver_whole(&self, done: Completion);
 
     fn fail(&self, reason: Error);
+
+    fn snapshot(&self) -> Snapshot;
+
+    /// How many unread messages it has beyond its share of the SRQ; `None` if it neither has any
+    /// nor can get more.
+    fn excess_on_srq(&self) -> Option<usize>;
+
+    /// Ends it, and frees those messages.
+    fn cut_off(&self);
 }
 
 /// All requests of a connection have one tag. Its low half is a place in this table, and its high
 /// half counts that place's tenants, so a late completion finds no stranger there.
 #[derive(Default)]
 pub(super) struct Routes {
-    places: Vec<Place>,
+    places: Vec<Tenure>,
     /// The next tag of each free place.
     free: Vec<u64>,
     tags_by_qp: BTreeMap<u32, u64>,
 }
 
-struct Place {
+struct Tenure {
     tag: u64,
-    route: Option<Arc<dyn Route>>,
+    tenant: Option<Arc<dyn Tenant>>,
 }
 
 #[inline]
@@ -42,29 +52,24 @@ fn index(tag: u64) -> usize {
 }
 
 impl Routes {
-    /// Gives the route that `make` makes from its tag.
-    pub fn add<R: Route + 'static>(
-        &mut self,
-        qp_num: u32,
-        make: impl FnOnce(u64) -> R,
-    ) -> (u64, Arc<R>) {
+    /// Gives its tag.
+    pub fn add(&mut self, qp_num: u32, tenant: Arc<dyn Tenant>) -> u64 {
         let tag = self.free.pop().unwrap_or_else(|| {
-            self.places.push(Place { tag: 0, route: None });
+            self.places.push(Tenure { tag: 0, tenant: None });
             ONE_TENANT + self.places.len() as u64 - 1
         });
-        let route = Arc::new(make(tag));
-        self.places[index(tag)] = Place { tag, route: Some(route.clone()) };
+        self.places[index(tag)] = Tenure { tag, tenant: Some(tenant) };
         self.tags_by_qp.insert(qp_num, tag);
-        (tag, route)
+        tag
     }
 
-    pub fn remove(&mut self, tag: u64, qp_num: u32) {
-        self.places[index(tag)].route = None;
+    pub fn remove(&mut self, tag: u64, qp_num: u32) -> Option<Arc<dyn Tenant>> {
         self.free.push(tag.wrapping_add(ONE_TENANT));
         // A new queue pair may have the number by now.
         if self.tags_by_qp.get(&qp_num) == Some(&tag) {
             self.tags_by_qp.remove(&qp_num);
         }
+        self.places[index(tag)].tenant.take()
     }
 
     #[inline]
@@ -74,19 +79,19 @@ impl Routes {
             tag => tag,
         };
         let place = self.places.get(index(tag))?;
-        (place.tag == tag && place.route.is_some()).then_some(index(tag))
+        (place.tag == tag && place.tenant.is_some()).then_some(index(tag))
     }
 
     #[inline]
-    pub fn at(&self, place: usize) -> &dyn Route {
-        self.places[place].route.as_deref().expect("`place_of` gave the place")
+    pub fn at(&self, place: usize) -> &dyn Tenant {
+        self.places[place].tenant.as_deref().expect("`place_of` gave the place")
     }
 
     pub fn places(&self) -> usize {
         self.places.len()
     }
 
-    pub fn all(&self) -> impl Iterator<Item = &dyn Route> {
-        self.places.iter().filter_map(|place| place.route.as_deref())
+    pub fn all(&self) -> impl Iterator<Item = &dyn Tenant> {
+        self.places.iter().filter_map(|place| place.tenant.as_deref())
     }
 }

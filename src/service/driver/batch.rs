@@ -1,6 +1,7 @@
 //! The completions of one turn, sorted by connection, so that each connection is locked once.
 
 use super::routes::Routes;
+use crate::service::shielded;
 use crate::{Completion, Cq, Memory, RequestKind, Result, Success};
 
 /// The most completions in one turn, after which the other tasks run.
@@ -8,14 +9,14 @@ pub(super) const BATCH: usize = 64;
 const NONE: u8 = u8::MAX;
 
 /// What is needed of a request that succeeded. A whole `Completion` is slow to move.
-pub(super) struct Done {
+pub(in crate::service) struct Done {
     pub kind: RequestKind,
     pub success: Success,
     pub memory: Memory,
 }
 
 /// Each connection's completions are a list, linked by their positions.
-pub(super) struct Batch {
+pub(super) struct Sorter {
     items: Box<[Done; BATCH]>,
     len: usize,
     next: [u8; BATCH],
@@ -25,11 +26,12 @@ pub(super) struct Batch {
     lasts: Vec<u8>,
 }
 
-impl Batch {
+impl Sorter {
     pub fn new() -> Self {
         let empty =
             |_| Done { kind: RequestKind::Send, success: Success::default(), memory: Memory::None };
-        let (items, firsts) = (Box::new(std::array::from_fn(empty)), Vec::with_capacity(BATCH));
+        let items = Box::new(std::array::from_fn(empty));
+        let firsts = Vec::with_capacity(BATCH);
         Self { items, len: 0, next: [NONE; BATCH], firsts, lasts: Vec::new() }
     }
 
@@ -61,7 +63,7 @@ impl Batch {
 
     #[inline(always)]
     fn add(&mut self, done: Completion, routes: &Routes) {
-        let Some(place) = routes.place_of(&done) else { return };
+        let Some(place) = routes.place_of(&done) else { return discard(done) };
         let success = match done.result() {
             Ok(success) if success.invalidated_key().is_none() => success,
             _ => return self.deliver_whole(done, place, routes),
@@ -69,7 +71,8 @@ impl Batch {
         let at = self.len;
         self.len += 1;
         let item = &mut self.items[at];
-        (item.kind, item.success) = (done.kind(), success);
+        item.kind = done.kind();
+        item.success = success;
         item.memory = done.into_memory();
         self.next[at] = NONE;
         match std::mem::replace(&mut self.lasts[place], at as u8) {
@@ -94,8 +97,14 @@ impl Batch {
     }
 }
 
+/// Its connection is gone, and its memory may have an owner.
+#[cold]
+fn discard(done: Completion) {
+    shielded(|| drop(done));
+}
+
 /// One connection's completions, in the order of the CQ.
-pub(super) struct Run<'b> {
+pub(in crate::service) struct Run<'b> {
     items: &'b mut [Done; BATCH],
     next: &'b [u8; BATCH],
     at: u8,

@@ -1,0 +1,109 @@
+//! Where the buffers of a connection's receives come from.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use crate::service::driver::SharedReceives;
+use crate::service::{Config, Driver};
+use crate::{Buffer, Error, ErrorKind, Pd, Pool, Result};
+
+const DEFAULT_MESSAGE_SIZE: usize = 4 << 10;
+/// Between the looks at a pool that the program uses too, while nothing can be received.
+pub(in crate::service) const RETRY_PAUSE: Duration = Duration::from_millis(2);
+
+pub(super) enum Supply {
+    Own(Pool),
+    /// The user's `recv_pool`, and one buffer for when that has none.
+    Shared(Pool, Reserve),
+    /// The driver posts the receives. The reserve is for copies of the messages.
+    Srq(Arc<SharedReceives>, Reserve),
+    Released,
+}
+
+impl Supply {
+    /// Also gives the buffers for the first receives.
+    pub fn new(driver: &Driver, config: &Config) -> Result<(Self, Vec<Buffer>)> {
+        let depth = config.recv_depth as usize;
+        if let Some(srq) = driver.srq() {
+            check_size(srq.pool(), config)?;
+            let reserve = Reserve::new(driver, srq.pool(), srq.pool().count());
+            return Ok((Self::Srq(srq.clone(), reserve), Vec::new()));
+        }
+        let Some(pool) = &config.recv_pool else {
+            let size = config.message_size.unwrap_or(DEFAULT_MESSAGE_SIZE).max(1);
+            let pool = driver.alloc_pool(2 * depth, size)?;
+            let receives = (0..depth).map_while(|_| pool.take()).collect();
+            return Ok((Self::Own(pool), receives));
+        };
+        check_size(pool, config)?;
+        // Idle connections keep their buffers posted, so one that began with too few might never
+        // get any.
+        let mut receives = Vec::from_iter((0..depth).map_while(|_| pool.take()));
+        if receives.len() < depth {
+            let message = format!(
+                "`recv_pool` has {} of its {} buffers free, and each connection keeps {depth} \
+                 posted. Make the pool larger, or lower `recv_depth`",
+                receives.len(),
+                pool.count()
+            );
+            return Err(Error::new(ErrorKind::OutOfResources, message));
+        }
+        let mut reserve = Reserve::new(driver, pool, 1);
+        if pool.available() == 0 {
+            // As in `take_unless_last`.
+            receives.pop();
+            receives.extend(receives.is_empty().then(|| reserve.take()).flatten());
+        }
+        Ok((Self::Shared(pool.clone(), reserve), receives))
+    }
+}
+
+fn check_size(pool: &Pool, config: &Config) -> Result<()> {
+    let Some(size) = config.message_size.filter(|size| *size > pool.buffer_size()) else {
+        return Ok(());
+    };
+    let message = format!(
+        "`message_size` is {size}, and the buffers of the pool that receives hold only {} bytes",
+        pool.buffer_size()
+    );
+    Err(Error::new(ErrorKind::InvalidArgument, message))
+}
+
+/// A posted receive cannot be taken back. So if receives had all of a pool, a program that needs a
+/// buffer to reply would wait for the peer, which waits for the reply.
+pub(in crate::service) fn take_unless_last(pool: &Pool) -> Option<Buffer> {
+    // Counting the free ones would read all of a large pool's map, and could be out of date.
+    pool.take().filter(|_| pool.take().is_some())
+}
+
+/// Buffers of a connection's own, which are registered only when a shared pool has run short.
+pub(super) struct Reserve {
+    pd: Pd,
+    size: usize,
+    /// How many more it may register.
+    allowance: usize,
+    pools: Vec<Pool>,
+}
+
+impl Reserve {
+    fn new(driver: &Driver, like: &Pool, allowance: usize) -> Self {
+        Self { pd: driver.pd().clone(), size: like.buffer_size(), allowance, pools: Vec::new() }
+    }
+
+    pub fn has_buffers(&self) -> bool {
+        !self.pools.is_empty()
+    }
+
+    pub fn take(&mut self) -> Option<Buffer> {
+        self.pools.iter().find_map(Pool::take).or_else(|| self.grow()?.take())
+    }
+
+    /// Doubles it. After a failure it stays as it is, and the caller waits as at the limit.
+    fn grow(&mut self) -> Option<&Pool> {
+        let count = self.allowance.min(self.pools.iter().map(Pool::count).sum::<usize>().max(1));
+        let pool = (count > 0).then(|| self.pd.alloc_pool(count, self.size).ok()).flatten();
+        self.allowance = if pool.is_some() { self.allowance - count } else { 0 };
+        self.pools.push(pool?);
+        self.pools.last()
+    }
+}

@@ -1,0 +1,164 @@
+//! Connections that share an SRQ or a pool. One client cannot stop another.
+
+use qpair::service::{Message, Wait};
+use tokio::task::JoinSet;
+
+use super::*;
+
+struct Server {
+    site: Site,
+    pool: Pool,
+    driver: Driver,
+}
+
+impl Server {
+    fn on_srq(depth: u32, buffers: usize) -> Self {
+        let site = Site::new();
+        let srq = site.pd.create_srq::<Rc>(SrqConfig::new(depth)).unwrap();
+        let pool = site.pd.alloc_pool(buffers, 64).unwrap();
+        Self { driver: Driver::with_srq(&site.pd, srq, &pool).unwrap(), pool, site }
+    }
+
+    /// A client, and the server's end.
+    async fn connect(&self, config: &Config) -> (Connection, Connection) {
+        let (here, there) = tokio::io::duplex(1024);
+        let deep = eager().send_depth(64);
+        let client = Connection::over(&self.site.driver, here, &deep);
+        tokio::try_join!(client, Connection::over(&self.driver, there, config)).unwrap()
+    }
+}
+
+/// Sends the numbers below `count`, without waiting for anything but the send queue.
+fn flood(client: Connection, count: u32) -> tokio::task::JoinHandle<Connection> {
+    tokio::spawn(async move {
+        let numbers = Vec::from_iter((0..count.into()).map(u64::to_be_bytes));
+        futures_util::future::join_all(numbers.iter().map(|it| client.send(it))).await;
+        client
+    })
+}
+
+async fn assert_served((client, served): &(Connection, Connection)) {
+    for _ in 0..5 {
+        soon(client.send(b"polite")).await.unwrap();
+        assert_eq!(&soon(served.recv()).await.unwrap()[..], b"polite");
+    }
+}
+
+async fn take_in_order(from: &Connection, numbers: std::ops::Range<u64>) -> Vec<Message> {
+    let mut kept = Vec::new();
+    for expected in numbers {
+        kept.push(soon(from.recv()).await.unwrap());
+        assert_eq!(number(kept.last().unwrap()), expected);
+    }
+    kept
+}
+
+#[tokio::test]
+async fn a_fast_client_of_a_server_that_only_receives_is_never_cut_off() {
+    needs!(Rc, Srq);
+    let server = Server::on_srq(256, 300);
+    let idle = server.connect(&eager()).await;
+    let (client, served) = server.connect(&eager()).await;
+    let _flood = flood(client, 600);
+    until(|| served.snapshot().unread.messages > 100).await;
+    for expected in 0..600 {
+        assert_eq!(number(&soon(served.recv()).await.unwrap()), expected);
+    }
+    assert_served(&idle).await;
+    until(|| server.driver.srq_pending() == 256).await;
+}
+
+#[tokio::test]
+async fn messages_that_handlers_keep_do_not_use_up_an_srq() {
+    needs!(Rc, Srq);
+    let server = Server::on_srq(8, 16);
+    let polite = server.connect(&eager()).await;
+    let (greedy, served) = server.connect(&eager()).await;
+    let _greedy = flood(greedy, 26);
+    // Half of the pool, and then as many copies as it has buffers.
+    let mut kept = take_in_order(&served, 0..16).await;
+    while let Ok(message) = timeout(BRIEFLY, served.recv()).await {
+        kept.push(message.unwrap());
+    }
+    assert!(kept.len() <= 24);
+    assert_served(&polite).await;
+
+    // A copy is a buffer like any other. With those gone, the receiver that waits goes on.
+    let next = kept.len() as u64;
+    let rest = take_in_order(&served, next..26);
+    let echo = async {
+        served.send(kept.pop().unwrap().into_buffer()).await.unwrap();
+        kept.clear();
+    };
+    drop(tokio::join!(rest, echo));
+    until(|| (server.driver.srq_pending(), server.pool.available()) == (8, 8)).await;
+}
+
+#[tokio::test]
+async fn a_client_whose_unread_messages_starve_the_others_is_cut_off() {
+    needs!(Rc, Srq);
+    let server = Server::on_srq(2, 8);
+    let config = eager().recv_depth(3);
+    // Alone, it is only held back.
+    let (greedy, flooded) = server.connect(&config).await;
+    let _greedy = flood(greedy, 20);
+    until(|| flooded.snapshot().unread.messages == 7).await;
+    skip(Duration::from_secs(5)).await;
+    assert_eq!(flooded.snapshot().waits_for, [Wait::Reader]);
+
+    let polite = server.connect(&config).await;
+    assert_served(&polite).await;
+    take_in_order(&flooded, 0..3).await;
+    assert_eq!(soon(flooded.recv()).await.unwrap_err().kind(), ErrorKind::LimitExceeded);
+
+    // One that has left is no different, and its reader still hears of the loss.
+    let (greedy, flooded) = server.connect(&config.recv_depth(1)).await;
+    let leaver = flood(greedy, 6).await.unwrap();
+    leaver.close().await.unwrap();
+    soon(flooded.closed()).await;
+    let unread = flood(polite.0, 2);
+    soon(unread).await.unwrap();
+    take_in_order(&flooded, 0..1).await;
+    assert_mentions(&flooded.recv().await.unwrap_err(), &["6 messages ahead"]);
+}
+
+#[tokio::test]
+async fn replies_can_come_from_the_pool_that_receives() {
+    needs!(Rc, Srq);
+    const CLIENTS: usize = 3;
+    // With no depth, it is an SRQ's.
+    for (depth, buffers) in [(4, 12), (4, 15), (1, 3), (1, 6), (0, 16), (0, 2)] {
+        let mut server = Server::on_srq(16, buffers);
+        let mut config = eager();
+        if depth > 0 {
+            server.pool = server.site.pd.alloc_pool(buffers, 64).unwrap();
+            server.driver = server.site.driver.clone();
+            config = config.recv_depth(depth).recv_pool(&server.pool);
+        }
+        let mut pairs = Vec::new();
+        for _ in 0..CLIENTS {
+            pairs.push(server.connect(&config).await);
+        }
+        let mut tasks = JoinSet::new();
+        for (client, served) in pairs {
+            let pool = server.pool.clone();
+            tasks.spawn(async move {
+                while let Ok(request) = served.recv().await {
+                    // As a handler that asks its disk first, and keeps the request meanwhile.
+                    sleep(Duration::from_millis(5)).await;
+                    let mut reply = pool.take_async().await;
+                    reply.set(&request).unwrap();
+                    let _ = served.send(reply).await;
+                }
+            });
+            tasks.spawn(async move {
+                for count in 0u64..4 {
+                    client.send(&count.to_be_bytes()).await.unwrap();
+                    assert_eq!(number(&client.recv().await.unwrap()), count);
+                }
+            });
+        }
+        let answered = timeout(2 * PATIENCE, tasks.join_all()).await;
+        assert!(answered.is_ok(), "at a depth of {depth}, with {buffers} buffers");
+    }
+}
