@@ -40,7 +40,7 @@ async fn main() -> Result<(), Box<dyn std::error::Error>> {
 }
 
 async fn echo(stream: Stream) -> io::Result<()> {
-    let (mut reader, mut writer) = io::split(stream);
+    let (mut reader, mut writer) = stream.into_split();
     io::copy(&mut reader, &mut writer).await?;
     writer.shutdown().await
 }

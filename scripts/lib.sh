@@ -12,7 +12,7 @@ guest_packages=(qemu-system-x86 busybox-static cpio kmod iproute2 xz-utils)
 test_packages=(librdmacm-dev ibverbs-utils rdmacm-utils procps)
 # The features that the tests run with. Of the others, rdma-sys and bindgen need libclang, and dlopen
 # passes by tests/interpose. QPAIR_FEATURES adds to the list.
-features=cli,cm,efa,serde,tokio,tracing${QPAIR_FEATURES:+,$QPAIR_FEATURES}
+features=cli,cm,efa,serde,tokio,tonic,tracing${QPAIR_FEATURES:+,$QPAIR_FEATURES}
 cards=(mlx5 mlx5-ib efa)
 kernel_6_1=linux-image-amd64
 kernel_6_12=linux-image-6.12-amd64

@@ -49,9 +49,11 @@ pub use self::{
     requests::*, states::*, transports::*,
 };
 
-/// Where packets go: GIDs, keys, paths and address handles.
+/// Where packets go: IP addresses as people write them, GIDs, keys, paths and address handles.
 pub mod addresses {
-    pub use crate::connect::TimedStream;
+    #[cfg(feature = "tokio")]
+    pub use crate::connect::lookup_host;
+    pub use crate::connect::{TimedStream, socket_addrs};
     pub use crate::device::AddressHandle;
     pub use crate::values::{AlternatePath, Gid, GidType, PKey, PathOptions, QKey};
 }

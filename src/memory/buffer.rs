@@ -7,13 +7,14 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
 use std::sync::atomic::{AtomicU64, AtomicUsize};
 use std::{fmt, io, slice};
 
-use super::registration::Registration;
+use super::registration::{Registration, Writers};
 use super::source::Source;
 #[cfg(feature = "tokio")]
 use super::waiters::Waiters;
 use crate::backend::Piece;
+use crate::device::Pd;
 use crate::error::{Error, ErrorKind, Refused, Result};
-use crate::memory::Allocation;
+use crate::memory::{Allocation, MrConfig};
 use crate::sys;
 use crate::values::RemoteSlice;
 
@@ -68,13 +69,24 @@ pub(super) struct Slab {
 }
 
 impl Slab {
-    /// Cuts a piece of `size` bytes at every `stride` of `memory`, which is an allocation.
-    /// `register` makes all its registrations, for requests alone.
+    /// Cuts a piece of `size` bytes at every `stride` of `memory`, and registers it in `domains`.
     pub fn new(
+        memory: Allocation,
+        size: u32,
+        stride: usize,
+        domains: &[&Pd],
+        config: MrConfig,
+    ) -> Result<Arc<Self>, Refused<Allocation, Error>> {
+        Source::of(memory).share(|memory| Self::cut(memory.clone(), size, stride, domains, config))
+    }
+
+    /// Nothing else will use `memory`.
+    fn cut(
         memory: Arc<Source>,
         size: u32,
         stride: usize,
-        register: impl FnOnce() -> Result<Vec<Registration>>,
+        domains: &[&Pd],
+        config: MrConfig,
     ) -> Result<Arc<Self>> {
         let stride = stride.max(size as usize).max(1);
         let count = memory.len / stride;
@@ -85,7 +97,10 @@ impl Slab {
                 format!("there is no memory to keep track of {count} buffers; make fewer");
             Error::new(ErrorKind::OutOfResources, message)
         })?;
-        let registrations = register()?;
+        // SAFETY: only a `Buffer` lends references, to its own piece, and a post moves the buffer.
+        let register =
+            |pd: &&Pd| unsafe { Registration::new(pd, &memory, Writers::Requests, config) };
+        let registrations = domains.iter().map(register).collect::<Result<_>>()?;
         let word = |first: usize| AtomicU64::new(u64::MAX >> (64 - (count - first).min(64)));
         free.extend((0..count).step_by(64).map(word));
         Ok(Arc::new(Self {

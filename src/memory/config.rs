@@ -44,7 +44,7 @@ impl MrConfig {
 
     /// Lets a [`Window`](crate::Window) be bound to read-only bytes of your own, from
     /// [`register_read_only_with`](crate::Pd::register_read_only_with). All other regions allow that
-    /// anyway.
+    /// anyway, except a dma-buf, which never does.
     ///
     /// The kernel then pins the pages as writable, though nothing can write to them. So a constant
     /// or a read-only mapping is refused, and a private mapping of a file is copied.

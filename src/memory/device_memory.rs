@@ -49,7 +49,8 @@ impl From<Region<Exposed>> for Region<Opaque> {
 
 impl RegionKind for Opaque {}
 
-impl Sealed for Opaque {
+// SAFETY: it lends nothing.
+unsafe impl Sealed for Opaque {
     const WRITERS: Writers = Writers::Anybody;
     const ON_DEVICE: bool = true;
     const NAME: &str = "Opaque";

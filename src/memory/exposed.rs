@@ -30,7 +30,8 @@ pub enum Exposed {}
 
 impl RegionKind for Exposed {}
 
-impl Sealed for Exposed {
+// SAFETY: safe code gets only copies and atomic words of it.
+unsafe impl Sealed for Exposed {
     const WRITERS: Writers = Writers::Anybody;
     const NAME: &str = "Exposed";
 

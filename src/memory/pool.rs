@@ -5,8 +5,6 @@ use std::sync::Arc;
 
 use super::MAX_PIECE;
 use super::buffer::{Slab, check_count};
-use super::registration::{Registration, Writers};
-use super::source::Source;
 use crate::device::Pd;
 use crate::error::{Error, Refused, Result};
 use crate::memory::{Allocation, Buffer, MrConfig};
@@ -106,11 +104,7 @@ impl Pool {
         domains: &[&Pd],
         config: MrConfig,
     ) -> Result<Self, Refused<Allocation, Error>> {
-        Source::of(memory).share(|source| {
-            let register = |pd: &&Pd| Registration::new(pd, source, Writers::Requests, config);
-            let register_all = || domains.iter().map(register).collect();
-            Slab::new(source.clone(), size as u32, stride, register_all).map(Self)
-        })
+        Slab::new(memory, size as u32, stride, domains, config).map(Self)
     }
 
     /// Deregisters the memory and gives it back, on this thread. No device can reach it afterwards.

@@ -19,7 +19,8 @@ pub enum ReadOnly {}
 
 impl RegionKind for ReadOnly {}
 
-impl Sealed for ReadOnly {
+// SAFETY: it lends only shared references.
+unsafe impl Sealed for ReadOnly {
     const WRITERS: Writers = Writers::Nobody;
     const NAME: &str = "ReadOnly";
 

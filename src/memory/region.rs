@@ -1,4 +1,5 @@
 //! Registered memory with many owners.
+#![allow(unsafe_code)]
 
 use std::marker::PhantomData;
 use std::ops::{Bound, RangeBounds};
@@ -58,7 +59,9 @@ pub struct Region<K: RegionKind> {
 /// [`Opaque`](crate::Opaque). Other crates cannot implement it.
 pub trait RegionKind: Sealed {}
 
-pub trait Sealed: Sized + Send + Sync + 'static {
+/// # Safety
+/// A region of this kind lends the CPU references only as `WRITERS` allows.
+pub unsafe trait Sealed: Sized + Send + Sync + 'static {
     #[doc(hidden)]
     const WRITERS: Writers;
     #[doc(hidden)]
@@ -95,7 +98,10 @@ impl<K: RegionKind> Region<K> {
         source: Source,
         config: MrConfig,
     ) -> Result<Self, Refused<Allocation, Error>> {
-        source.share(|source| Registration::new(pd, source, K::WRITERS, config).map(Self::whole))
+        source.share(|source| {
+            // SAFETY: only regions of kind `K` will have the source, and they keep to `K::WRITERS`.
+            unsafe { Registration::new(pd, source, K::WRITERS, config) }.map(Self::whole)
+        })
     }
 
     /// Its length in bytes.
@@ -139,7 +145,9 @@ impl<K: RegionKind> Region<K> {
     /// whose descriptor is not kept.
     pub fn register_with(&self, pd: &Pd, access: Access) -> Result<Self> {
         let Registration { source, config, .. } = &*self.registration;
-        let registration = Registration::new(pd, source, K::WRITERS, config.access(access))?;
+        // SAFETY: as in `register`, since the new region is of the same kind.
+        let registration =
+            unsafe { Registration::new(pd, source, K::WRITERS, config.access(access)) }?;
         Ok(Self::from_parts(registration.into(), self.offset, self.len))
     }
 

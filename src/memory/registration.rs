@@ -65,18 +65,36 @@ impl Writers {
             return Err(Error::new(ErrorKind::Unsupported, message));
         }
         let ordering = if config.relaxed_ordering { sys::IBV_ACCESS_RELAXED_ORDERING } else { 0 };
-        let binds = self.is_lendable(config) && pd.device.info().windows;
-        Ok(local | access.bits() | ordering | if binds { sys::IBV_ACCESS_MW_BIND } else { 0 })
+        Ok(local | access.bits() | ordering)
     }
 
-    pub(super) fn is_lendable(self, config: MrConfig) -> bool {
-        self == Self::Anybody || (self == Self::Nobody && config.is_lendable)
+    /// Why no window can be bound to memory that has these writers.
+    pub(super) fn why_not_lendable(
+        self,
+        source: &Source,
+        config: MrConfig,
+    ) -> Option<&'static str> {
+        match (self, &source.origin) {
+            // The kernel's `REG_DMABUF_MR` refuses `IB_ACCESS_MW_BIND`.
+            (_, Origin::DmaBuf { .. } | Origin::Unknown) => Some(
+                "the kernel lets no window be bound to a dma-buf, and device memory is lent only if \
+                 it comes from `Pd::register_device_pointer`",
+            ),
+            (Self::Requests, _) => Some("a buffer cannot be lent"),
+            // An allocation is writable, and so can be pinned as a window needs it.
+            (Self::Nobody, Origin::Pointer) if !config.is_lendable => Some(
+                "these read-only bytes cannot be lent: register them with `MrConfig::lendable`",
+            ),
+            _ => None,
+        }
     }
 }
 
 impl Registration {
-    /// The caller must lend references only as `writers` allows; see `docs/safety.md`.
-    pub(super) fn new(
+    /// # Safety
+    /// While it exists, the CPU gets references into `source` only as `writers` allows: none with
+    /// `Anybody`, shared ones with `Nobody`, and with `Requests` only to a piece that no request has.
+    pub(super) unsafe fn new(
         pd: &Pd,
         source: &Arc<Source>,
         writers: Writers,
@@ -96,18 +114,18 @@ impl Registration {
             checks::check_device_address(pd, address, natural, len)?;
         }
         checks::check_ram(source)?;
-        // An allocation is writable, and so can be pinned as a window needs it.
-        let is_allocation = matches!(source.origin, Origin::Allocation);
-        let config = if is_allocation { config.lendable() } else { config };
-        let flags = writers.flags(pd, config)?;
-        let is_ram = is_allocation || matches!(source.origin, Origin::Pointer);
+        let mut flags = writers.flags(pd, config)?;
+        if pd.device.info().windows && writers.why_not_lendable(source, config).is_none() {
+            flags |= sys::IBV_ACCESS_MW_BIND;
+        }
+        let is_ram = matches!(source.origin, Origin::Allocation | Origin::Pointer);
         if is_ram && address != natural && writers != Writers::Nobody {
             checks::check_provider_leaves_addresses_alone(pd)?;
         }
-        // SAFETY: the region keeps the source. Peers may write only with `Writers::Anybody`, whose
-        // kinds of region lend no references. They may read besides only with `Writers::Nobody`,
-        // which lends no mutable ones. Where the provider writes to a request's address, that is
-        // the CPU's, as checked above, or else the caller has promised to post no receive.
+        // SAFETY: the region keeps the source. Peers may write only with `Writers::Anybody`, and
+        // read besides only with `Writers::Nobody`, which the caller allows for. Where the provider
+        // writes to a request's address, that is the CPU's, as checked above, or else whoever gave
+        // the memory has promised to post no receive.
         let mr = unsafe {
             let (pd, keep) = (&pd.handle, source.clone());
             match &source.origin {

@@ -3,7 +3,7 @@
 use std::sync::{Arc, Mutex};
 use std::{fmt, mem, ptr};
 
-use super::registration::Keys;
+use super::registration::{Keys, Registration};
 use crate::backend::Binding;
 use crate::device::{Object, Pd};
 use crate::error::{Error, ErrorKind, PostError, Result};
@@ -98,12 +98,11 @@ impl Lending {
             Some(PostError::Unsupported {
                 reason: "a read-only region is lent only with `Access::READ`",
             })
-        } else if !K::WRITERS.is_lendable(range.registration.config) {
-            let reason =
-                "these read-only bytes cannot be lent: register them with `MrConfig::lendable`";
-            Some(PostError::Unsupported { reason })
         } else {
-            None
+            let Registration { source, config, .. } = &*range.registration;
+            K::WRITERS
+                .why_not_lendable(source, *config)
+                .map(|reason| PostError::Unsupported { reason })
         };
         Self {
             remote: RemoteSlice::from_region(range.address(), range.len(), 0, access),

@@ -8,7 +8,7 @@ use crate::device::AddressHandle;
 #[cfg(feature = "efa")]
 use crate::kinds::Srd;
 use crate::kinds::{Access, Connected, Connectionless, Rc, Reliable, RequestKind, Transport};
-use crate::memory::{Region, RegionKind, Window};
+use crate::memory::{Exposed, Region, RegionKind, Window};
 use crate::post::{Postable, Readable, Writable};
 use crate::values::RemoteSlice;
 
@@ -210,7 +210,13 @@ impl<T: Reliable, M: Postable> Request<T, M> {
 impl<T: Connected> Request<T, Window> {
     /// Lends `range` to the peer. The window comes back bound, with the completion.
     #[doc(alias("IBV_WR_BIND_MW", "ibv_bind_mw"))]
-    pub fn bind<K: RegionKind>(mut window: Window, range: Region<K>, access: Access) -> Self {
+    pub fn bind(window: Window, range: Region<Exposed>, access: Access) -> Self {
+        Self::bind_any(window, range, access)
+    }
+
+    /// [`bind`](Self::bind) for any kind of region. [`ReadOnly`](crate::ReadOnly) memory is lent only
+    /// for reading. The post refuses a dma-buf, to which the kernel lets no window be bound.
+    pub fn bind_any<K: RegionKind>(mut window: Window, range: Region<K>, access: Access) -> Self {
         window.want_bound(range, access);
         Self::new(RequestKind::Bind, Operation::Bind, window)
     }

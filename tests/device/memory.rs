@@ -167,6 +167,10 @@ fn a_dmabuf_is_registered_with_the_arguments_given() {
         );
     });
     let gpu = register(8208, Some(backing)).unwrap();
+    if rig.pd.device().info().windows {
+        let bind = Request::bind_any(a.alloc_window().unwrap(), gpu.clone(), Access::READ);
+        assert_mentions(&a.post(1, bind).unwrap_err(), &["no window be bound to a dma-buf"]);
+    }
     let host = rig.exposed(8);
     host.write(0, b"weights").unwrap();
     a.post_read(1, gpu.slice(10..17).unwrap(), host.remote()).unwrap();

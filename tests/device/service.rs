@@ -6,6 +6,8 @@ mod cm;
 mod cost;
 mod ending;
 mod foreign;
+#[cfg(all(feature = "cm", feature = "tonic"))]
+mod grpc;
 #[cfg(feature = "cm")]
 mod listening;
 mod loans;

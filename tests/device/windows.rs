@@ -86,6 +86,32 @@ fn a_bound_window_keeps_its_memory_and_not_its_queue_pair() {
     assert!(is_freed(&witness));
 }
 
+/// Otherwise the device could start the bind when the window's key is somebody else's.
+#[test]
+fn a_dropped_queue_pair_is_stopped_before_its_windows_are_freed() {
+    needs!(Rc, Windows);
+    let mut rig = Rig::new();
+    let (mut a, _deaf) = rig.pair();
+    let window = a.alloc_window().unwrap();
+    a.post_send(1, ()).unwrap();
+    a.post(2, Request::bind(window, rig.exposed(8), Access::WRITE)).unwrap();
+
+    let is_stopped = std::rc::Rc::new(std::cell::Cell::new(false));
+    let noted = is_stopped.clone();
+    let _steps = interpose::on_modify(move |attr, mask, real| {
+        noted.set(attr.qp_state == interpose::c::IBV_QPS_ERR);
+        real(attr, mask)
+    });
+    let (freed, states) = std::sync::mpsc::channel();
+    let _frees = interpose::on_call(move |name| {
+        (name == "ibv_dealloc_mw").then(|| freed.send(is_stopped.get()));
+        None
+    });
+    drop(a);
+    assert_eq!(Vec::from_iter(states.try_iter()), [true]);
+    assert!(rig.take::<2>().iter().all(|done| status(done).is_flush()));
+}
+
 #[test]
 fn a_window_that_cannot_be_deallocated_leaks_what_it_lent() {
     needs!(Rc, Windows);

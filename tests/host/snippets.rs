@@ -113,7 +113,7 @@ fn compile(crate_name: &str, pages: &[(String, String)]) -> Result<usize, String
     let manifest = format!(
         "[package]\nname = \"{crate_name}\"\nedition = \"2024\"\n[lib]\npath = \"lib.rs\"\n\
          [workspace]\n[dependencies]\nqpair.path = {ROOT:?}\n\
-         qpair.features = [\"cm\", \"efa\", \"tokio\"]\n{}",
+         qpair.features = [\"cm\", \"efa\", \"tonic\"]\n{}",
         dependencies_of(&all_code)
     );
     fs::write(directory.join("Cargo.toml"), manifest).unwrap();

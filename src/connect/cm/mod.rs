@@ -49,22 +49,16 @@ mod datagram;
 mod failure;
 mod identifier;
 mod listener;
-mod lookup;
 mod pending;
 mod rejection;
 mod request;
 mod resolve;
 mod route;
-#[cfg(feature = "tokio")]
-mod text_of;
 
 pub use connect::Connecting;
 pub use connection::{Activity, Closed, Connection};
 pub use datagram::{Membership, UdPeer, join};
 pub use identifier::Service;
 pub use listener::{Incoming, Listener};
-#[cfg(feature = "tokio")]
-pub use lookup::lookup_host;
-pub use lookup::socket_addrs;
 pub use pending::{Pending, Progress};
 pub use route::Route;

@@ -25,7 +25,9 @@ pub(super) use self::supply::{RETRY_PAUSE, take_unless_last};
 use super::driver::Tenant;
 use super::link::{LinkState, OwnedLink, note_failure};
 use super::{Config, Driver, Snapshot};
-use crate::{Access, Buffer, Error, Memory, Region, RegionKind, RemoteSlice, Result, Writable};
+use crate::{
+    Access, Buffer, Error, Exposed, Memory, Region, RegionKind, RemoteSlice, Result, Writable,
+};
 
 /// An RC connection with a future for each request. Clones are the same connection, and any number
 /// of tasks can use it at once. The [module](super) has an example.
@@ -250,15 +252,20 @@ impl Connection {
     /// the loan's [`remote`](Loan::remote) with [`send_lending`](Self::send_lending). [`Loan`] says
     /// how that ends.
     ///
-    /// The range is of a region of any kind, registered with [`Access::NONE`] if only loans shall
-    /// reach it. [`ReadOnly`](crate::ReadOnly) memory is lent only for reading. A [`Buffer`] cannot
+    /// Register the region with [`Access::NONE`] if only loans shall reach it. A [`Buffer`] cannot
     /// be lent, since the peer could change it under a borrow.
     ///
     /// # Errors
     /// [`Unsupported`](crate::ErrorKind::Unsupported) on a device without windows, and
     /// [`LimitExceeded`](crate::ErrorKind::LimitExceeded) while 1,024 loans have not ended. The bind
     /// is refused like any request, as for a range of another protection domain.
-    pub async fn lend<K: RegionKind>(&self, range: Region<K>, access: Access) -> Result<Loan> {
+    pub async fn lend(&self, range: Region<Exposed>, access: Access) -> Result<Loan> {
+        self.lend_any(range, access).await
+    }
+
+    /// [`lend`](Self::lend) for any kind of region. [`ReadOnly`](crate::ReadOnly) memory is lent only
+    /// for reading. A dma-buf is refused, because the kernel lets no window be bound to one.
+    pub async fn lend_any<K: RegionKind>(&self, range: Region<K>, access: Access) -> Result<Loan> {
         let window = {
             let LinkState { queues, protocol } = &mut *self.0.lock();
             protocol.loans.window(queues)

@@ -77,8 +77,8 @@ impl Errand {
 fn bind(window: Window, range: Memory, access: Access) -> Request<Rc, Window> {
     match range {
         Memory::Exposed(range) => Request::bind(window, range, access),
-        Memory::ReadOnly(range) => Request::bind(window, range, access),
-        Memory::DmaBuf(range) => Request::bind(window, range, access),
+        Memory::ReadOnly(range) => Request::bind_any(window, range, access),
+        Memory::DmaBuf(range) => Request::bind_any(window, range, access),
         _ => unreachable!("`lend` takes a region"),
     }
 }

@@ -20,7 +20,7 @@ use super::link::note_failure;
 use super::stream::backlog::{Arrivals, Backlog, PAUSE, Resettable};
 use super::stream::streaming;
 use super::{Config, DriverSnapshot, ListenerSnapshot, Stream};
-use crate::{Error, ErrorKind};
+use crate::{Error, ErrorKind, lookup_host};
 
 /// A byte stream that has connected over TCP, and has moved to RDMA if both ends could.
 ///
@@ -215,10 +215,13 @@ impl Connector {
         if self.uses_rdma_cm {
             return Ok(AnyStream::Rdma(Stream::connect_on(drivers, server, config).await?));
         }
-        let tcp = timeout(config.timeout, TcpStream::connect(server)).await.map_err(|_| {
-            let message = format!("the server did not answer over TCP within {:?}", config.timeout);
-            Error::new(ErrorKind::TimedOut, message)
-        })??;
+        let addresses = lookup_host(server, config.timeout).await?;
+        let tcp =
+            timeout(config.timeout, TcpStream::connect(&addresses[..])).await.map_err(|_| {
+                let message =
+                    format!("the server did not answer over TCP within {:?}", config.timeout);
+                Error::new(ErrorKind::TimedOut, message)
+            })??;
         let offered = async { Upgrade::new(tcp, drivers, config)?.offer().await };
         Ok(offered.await.inspect_err(note_failure)?.claim())
     }
@@ -246,7 +249,7 @@ pub struct AnyListener {
 }
 
 impl AnyListener {
-    /// Listens as a `TcpListener` does.
+    /// Listens as a `TcpListener` does. It takes [addresses as people write them](crate::socket_addrs).
     pub async fn bind(local: impl ToSocketAddrs) -> io::Result<Self> {
         Self::bind_with(local, &Config::default()).await
     }
@@ -255,7 +258,7 @@ impl AnyListener {
     pub async fn bind_with(local: impl ToSocketAddrs, config: &Config) -> io::Result<Self> {
         let runtime = current_runtime()?;
         streaming::check(config)?;
-        let listener = TcpListener::bind(local).await?;
+        let listener = TcpListener::bind(&lookup_host(local, config.timeout).await?[..]).await?;
         let local = listener.local_addr()?;
         let backlog =
             Backlog::start(&runtime, |arrivals| listen(listener, config.clone(), arrivals));

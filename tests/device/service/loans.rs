@@ -229,15 +229,15 @@ async fn read_only_memory_is_lent_only_for_reading() {
     let site = Site::new();
     let (a, b) = site.pair(&Config::default(), &Config::default()).await;
     let of_ours = |config| site.pd.register_read_only_with(b"our bytes".to_vec(), config).unwrap();
-    let unprepared = a.lend(of_ours(MrConfig::default()), Access::READ).await.unwrap_err();
+    let unprepared = a.lend_any(of_ours(MrConfig::default()), Access::READ).await.unwrap_err();
     assert_mentions(&unprepared, &["`MrConfig::lendable`"]);
 
     let allocated = site.pd.register_read_only(Allocation::new(9).unwrap(), Access::NONE).unwrap();
     for region in [allocated, of_ours(MrConfig::default().lendable())] {
         for access in [Access::WRITE, Access::ATOMIC, Access::READ | Access::WRITE] {
-            assert_mentions(&a.lend(region.clone(), access).await.unwrap_err(), &["only with"]);
+            assert_mentions(&a.lend_any(region.clone(), access).await.unwrap_err(), &["only with"]);
         }
-        let lent = a.lend(region.slice(4..).unwrap(), Access::READ).await.unwrap().remote();
+        let lent = a.lend_any(region.slice(4..).unwrap(), Access::READ).await.unwrap().remote();
         assert_eq!(
             b.read(site.pd.alloc_from(b"other").unwrap(), lent).await.unwrap()[..],
             region[4..]
@@ -259,7 +259,8 @@ async fn device_memory_is_lent_like_any_other() {
     let site = Site::new();
     let (a, b) = site.pair(&Config::default(), &Config::default()).await;
     let [gpu, _] = crate::memory::gpu::untouchable([&site.pd; 2], ());
-    let loan = a.lend(gpu.slice(100..107).unwrap(), Access::READ | Access::WRITE).await.unwrap();
+    let loan =
+        a.lend_any(gpu.slice(100..107).unwrap(), Access::READ | Access::WRITE).await.unwrap();
     b.write(b"tensors", loan.remote()).await.unwrap();
     assert_eq!(&b.read(site.pd.alloc(7).unwrap(), loan.remote()).await.unwrap()[..], b"tensors");
     b.send_with_invalidate((), loan.remote()).await.unwrap();

@@ -114,3 +114,12 @@ async fn a_server_that_does_not_negotiate_is_an_error() {
     let nobody = AnyStream::connect(address).await.unwrap_err();
     assert_eq!(nobody.kind(), std::io::ErrorKind::ConnectionRefused);
 }
+
+#[tokio::test]
+async fn addresses_are_taken_as_people_paste_them() {
+    let listener = AnyListener::bind(":0").await.unwrap();
+    let pasted = format!(" \"127.0.0.1:{}\"\r\n", listener.local_addr().port());
+    soon(AnyStream::connect(pasted)).await.unwrap();
+    let refused = AnyStream::connect("tcp://127.0.0.1:1").await.unwrap_err();
+    assert_mentions(&refused, &["tcp://127.0.0.1:1", "it is a URL"]);
+}

@@ -53,14 +53,14 @@ async fn an_owner_may_hold_the_last_connection() {
         match case {
             "posted" => drop(started(a.send(memory)).await),
             "in line" => drop((started(a.send(())).await, started(a.send(memory)).await)),
-            "lent" => a.lend(memory, Access::READ).await.unwrap().revoke(),
+            "lent" => a.lend_any(memory, Access::READ).await.unwrap().revoke(),
             "given back" => {
-                let lent = a.lend(memory, Access::READ).await.unwrap().remote();
+                let lent = a.lend_any(memory, Access::READ).await.unwrap().remote();
                 b.send_with_invalidate((), lent).await.unwrap();
                 a.recv().await.unwrap();
             }
             _ => {
-                let _loan = a.lend(memory.clone(), Access::READ).await.unwrap();
+                let _loan = a.lend_any(memory.clone(), Access::READ).await.unwrap();
                 a.send(b"takes the only receive").await.unwrap();
                 drop(started(a.send(memory)).await);
                 a.abort();

@@ -56,6 +56,7 @@ unsafe extern "C" fn mlx5_create_qp(
 }
 
 unsafe extern "C" fn init_obj(objects: *mut c_void, kinds: u64) -> c_int {
-    IS_DIRECT.set(true);
+    const QP: u64 = 1;
+    IS_DIRECT.set(IS_DIRECT.get() || kinds == QP);
     unsafe { REAL_INIT_OBJ.get().unwrap()(objects, kinds) }
 }

@@ -167,7 +167,10 @@ fn read_everything(pair: &mut Pair, side: usize) {
     }
 }
 
-fn a_pair_in_any_state() -> impl Strategy<Value = ([(u32, u32, u32); 2], Vec<(usize, Move)>)> {
+/// The shapes of both ends, and the moves of each.
+type Game = ([(u32, u32, u32); 2], Vec<(usize, Move)>);
+
+fn a_pair_in_any_state() -> impl Strategy<Value = Game> {
     let shape = || (64..100u32, 1..18u32, 1..6u32);
     let step = prop_oneof![
         3 => (1..300usize).prop_map(Move::Write),
@@ -179,7 +182,7 @@ fn a_pair_in_any_state() -> impl Strategy<Value = ([(u32, u32, u32); 2], Vec<(us
     ([shape(), shape()], prop::collection::vec((0..2usize, step), 0..1200))
 }
 
-fn play((shapes, steps): ([(u32, u32, u32); 2], Vec<(usize, Move)>)) -> Pair {
+fn play((shapes, steps): Game) -> Pair {
     let mut pair = shapes.map(TestEnd::new);
     steps.into_iter().for_each(|(side, step)| make(&mut pair, side, step));
     quiesce(&mut pair);

@@ -1,8 +1,7 @@
 //! From an address as people write it to socket addresses.
 
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, SocketAddrV6, ToSocketAddrs};
 
-use super::address::with_scope;
 use crate::error::{Error, ErrorKind, Result};
 use crate::sys::interfaces;
 use crate::values::text::{Quoted, is_noise};
@@ -20,7 +19,7 @@ use crate::values::text::{Quoted, is_noise};
 /// Blanks and quotes around the text are ignored.
 ///
 /// ```
-/// let addresses = qpair::cm::socket_addrs(" [fe80::1%lo]:7471\n")?;
+/// let addresses = qpair::addresses::socket_addrs(" [fe80::1%lo]:7471\n")?;
 /// assert_eq!(addresses[0].to_string(), "[fe80::1%1]:7471");
 /// # Ok::<(), qpair::Error>(())
 /// ```
@@ -96,7 +95,7 @@ impl WrittenAddress {
             }
             WrittenHost::Ip(ip) => vec![(ip, port).into()],
             WrittenHost::Scoped(ip, scope) => {
-                vec![with_scope((ip, port).into(), interface_index(&text, &scope)?)]
+                vec![SocketAddrV6::new(ip, port, 0, interface_index(&text, &scope)?).into()]
             }
             WrittenHost::Name(name) => {
                 let found = (name, port).to_socket_addrs().map(Vec::from_iter);
