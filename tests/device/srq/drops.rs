@@ -96,7 +96,7 @@ fn a_successor_fits_in_an_exactly_sized_cq_once_that_is_polled_empty() {
 #[test]
 fn one_call_does_only_a_part_of_what_many_drops_have_left() {
     needs!(Rc, Srq);
-    const COUNT: usize = 140;
+    const COUNT: usize = 220;
     let mut rig = Rig::new();
     let (srq, _pool) = filled::<Rc>(&rig, 1);
     let config = QpConfig::default().send_depth(1).srq(&srq);
@@ -122,7 +122,8 @@ fn one_call_does_only_a_part_of_what_many_drops_have_left() {
     while left > 0 {
         assert!(rig.cq.poll().unwrap().is_none() && start.elapsed() < PATIENCE);
         let (destroyed, read) = (destroys.take(), event_reads.take());
-        assert!(destroyed <= 3 && read <= 130, "one poll destroyed {destroyed} and read {read}");
+        // A call that the machine holds up reads a share of the events up to three times.
+        assert!(destroyed <= 3 && read <= 195, "one poll destroyed {destroyed} and read {read}");
         left -= destroyed;
     }
 }
