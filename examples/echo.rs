@@ -8,13 +8,23 @@
 #[path = "common/host.rs"]
 mod host;
 
+use std::process::ExitCode;
+
 use qpair::service::{Config, Driver, Listener, Stream};
 use tokio::io::{self, AsyncReadExt, AsyncWriteExt};
 
 #[tokio::main]
-async fn main() -> Result<(), Box<dyn std::error::Error>> {
+async fn main() -> ExitCode {
+    let outcome = run().await.inspect_err(|error| eprintln!("echo: {error}"));
+    outcome.map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
+}
+
+async fn run() -> Result<(), Box<dyn std::error::Error>> {
     let words: Vec<String> = std::env::args().skip(1).collect();
-    let resolve = |host: &str| host.parse::<host::Host>()?.resolve(7471);
+    let resolve = |host: &str| {
+        let Ok(host) = host.parse::<host::Host>();
+        host.resolve(7471)
+    };
     match words.iter().map(String::as_str).collect::<Vec<_>>()[..] {
         [] => {
             let driver = Driver::new(&qpair::Device::open_default()?.alloc_pd()?)?;

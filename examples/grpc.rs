@@ -29,9 +29,11 @@ async fn main() -> Result<(), Box<dyn Error>> {
             Ok(Server::builder().serve_with_incoming(service, listener).await?)
         }
         ["serve", address, "--cm"] => {
-            let listener: Listener = Listener::bind(address).await?;
+            let mut listener: Listener = Listener::bind(address).await?;
             println!("listening on {}", listener.local_addr());
-            Ok(Server::builder().serve_with_incoming(service, listener).await?)
+            Server::builder().serve_with_incoming(service, &mut listener).await?;
+            // tonic returns `Ok` even if the device has gone.
+            Ok(listener.snapshot().ended.map_or(Ok(()), Err)?)
         }
         ["ask", server] => ask(server, Connector::default()).await,
         ["ask", server, "--cm"] => ask(server, Connector::rdma_cm(&Config::default())).await,

@@ -11,7 +11,8 @@ fn main() -> qpair::Result<()> {
     let mut b = pd.create_qp::<Rc>(&cq, QpConfig::default())?.into_init()?;
     b.post_recv(1, pd.alloc(64)?)?;
 
-    let (at_a, at_b) = (a.endpoint(), b.endpoint()); // what the two sides exchange
+    let at_a = a.endpoint(); // what the two sides exchange
+    let at_b = b.endpoint();
     let _b: Qp<Rtr> = b.into_rtr(&at_a)?;
     let mut a: Qp<Rts> = a.into_rtr(&at_b)?.into_rts()?;
     a.post_send(2, pd.alloc_from(b"hello")?)?;

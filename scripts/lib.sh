@@ -79,3 +79,21 @@ conda_rdma_core() {
 new_rdma_core() {
     conda_rdma_core 65
 }
+
+# Prints the directory of the oldest Rust that Cargo.toml claims, installing it first. It has the
+# library for aarch64 too.
+oldest_rust() {
+    local version prefix
+    version=$(sed -n 's/^rust-version = "\(.*\)"/\1.0/p' Cargo.toml)
+    prefix=${XDG_CACHE_HOME:-$HOME/.cache}/qpair/rust-$version
+    if [ ! -e "$prefix/lib/rustlib/aarch64-unknown-linux-gnu" ]; then
+        command -v micromamba >/dev/null || {
+            echo "Rust $version comes from conda-forge: install micromamba first." >&2
+            return 2
+        }
+        # The system's C compiler does the linking, so conda-forge's is left out.
+        micromamba create -q -y -p "$prefix" -c conda-forge --no-deps "rust=$version" \
+            "rust-std-"{"$(uname -m)",aarch64}"-unknown-linux-gnu=$version" >&2 || return
+    fi
+    echo "$prefix"
+}

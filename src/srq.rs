@@ -49,7 +49,8 @@ impl SrqConfig {
 /// ```
 /// # use qpair::*;
 /// # let device = Device::open_default()?;
-/// # let (pd, cq) = (device.alloc_pd()?, device.create_cq(1024)?);
+/// # let pd = device.alloc_pd()?;
+/// # let cq = device.create_cq(1024)?;
 /// let mut srq = pd.create_srq::<Rc>(SrqConfig::new(256))?;
 /// let pool = pd.alloc_pool(256, 4096)?;
 /// while let Some(buffer) = pool.take() {

@@ -52,7 +52,8 @@ impl<S: State, T: Connected, M: Mode> Qp<S, T, M> {
     /// # use qpair::*;
     /// # use std::{os::unix::net::UnixStream, time::Duration};
     /// # let device = Device::open_default()?;
-    /// # let (pd, cq) = (device.alloc_pd()?, device.create_cq(64)?);
+    /// # let pd = device.alloc_pd()?;
+    /// # let cq = device.create_cq(64)?;
     /// let socket = UnixStream::connect("/run/store.sock")?;
     ///
     /// let mut qp = pd.create_qp::<Rc>(&cq, QpConfig::default())?.into_init()?;

@@ -321,8 +321,8 @@ impl Cq {
         Ok(())
     }
 
-    /// The C handle, for what this library lacks. It stays ours: do not poll or destroy it, and
-    /// make no queue pair on it but through this library.
+    /// The C handle, for what this library lacks. It stays ours: do not poll or destroy it. A queue
+    /// pair that you make on it must go to [`AnyQp::from_raw`](crate::AnyQp::from_raw) before it has requests.
     pub fn as_raw(&self) -> *mut sys::ibv_cq {
         self.handle.0.handle.as_raw()
     }

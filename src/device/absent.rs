@@ -70,6 +70,8 @@ pub(super) fn no_device(listed: &[String], filter: &DeviceFilter) -> Error {
     }
     let message = if !listed.is_empty() {
         format!("{}. The devices are: {}", why_none_matches(filter), listed.join(", "))
+    } else if let Some(reason) = unlisted::renamed_copy() {
+        format!("libibverbs lists no device, and {reason}")
     } else if !Path::new("/sys/class/infiniband").exists() {
         return no_kernel_support();
     } else if has_exclusive_namespaces() {
@@ -90,7 +92,7 @@ fn why_none_matches(filter: &DeviceFilter) -> String {
     const SHOWN: usize = 8;
     let Some(wanted) = filter.wanted() else { return "the list leaves out every device".into() };
     if wanted.is_empty() {
-        return "there is no RDMA device named \"\"".into();
+        return "the name is empty, or the list takes no device".into();
     }
     let quoted: Vec<String> = wanted.iter().take(SHOWN).map(|it| Quoted(it).to_string()).collect();
     let more = if wanted.len() > SHOWN { " or …" } else { "" };

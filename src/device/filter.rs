@@ -50,7 +50,7 @@ impl DeviceFilter {
         let (excludes, list) = strip_mark(text, '^');
         let (is_exact, list) = strip_mark(list, '=');
         if list == "all" && dialect != Dialect::Nccl {
-            return Ok(Self::ALL);
+            return Ok(Self { excludes: !excludes, ..Self::ALL });
         }
         let entries = list.split(',').map(clean).filter(|entry| !entry.is_empty());
         let mut patterns = Vec::new();

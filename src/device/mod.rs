@@ -247,7 +247,8 @@ impl Device {
     }
 
     fn check_port(&self, port: u8) -> Result<()> {
-        let (name, ports) = (self.name(), self.info().ports);
+        let name = self.name();
+        let ports = self.info().ports;
         if (1..=ports).contains(&port) {
             return Ok(());
         }

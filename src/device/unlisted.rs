@@ -89,20 +89,25 @@ fn why_no_file(name: &str) -> Option<Error> {
 
 fn no_provider(devices: &str) -> Error {
     const INSTALL: &str = "Install the providers (ibverbs-providers), and start the program again";
-    let reason = match libibverbs_in_use() {
-        Some((path, file)) if !file.starts_with("libibverbs.so") => format!(
-            "this program uses {path}, a renamed copy of libibverbs such as auditwheel puts into a \
-             wheel. Providers register only with the system's libibverbs.so.1. Build with qpair's \
-             feature `dlopen`, which loads that one, or leave rdma-core out of the bundle \
-             (`auditwheel repair --exclude libibverbs.so.1 --exclude librdmacm.so.1`)"
-        ),
+    let reason = renamed_copy().unwrap_or_else(|| match libibverbs_in_use() {
         Some((path, _)) => format!(
             "{path} has loaded no provider for it. {INSTALL}. If they are installed, check that \
              they come from the same rdma-core as that file"
         ),
         None => format!("libibverbs has loaded no provider for it. {INSTALL}"),
-    };
+    });
     Error::new(ErrorKind::NoDevice, format!("the kernel has {devices}, but {reason}"))
+}
+
+/// Why no device can be found, if that is the cause.
+pub(super) fn renamed_copy() -> Option<String> {
+    let (path, _) = libibverbs_in_use().filter(|(_, file)| !file.starts_with("libibverbs.so"))?;
+    Some(format!(
+        "this program uses {path}, a renamed copy of libibverbs such as auditwheel puts into a \
+         wheel. Providers register only with the system's libibverbs.so.1. Build with qpair's \
+         feature `dlopen`, which loads that one, or leave rdma-core out of the bundle \
+         (`auditwheel repair --exclude libibverbs.so.1 --exclude librdmacm.so.1`)"
+    ))
 }
 
 /// The path and the file name of the copy that our calls go to; other modules of the process may

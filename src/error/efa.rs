@@ -2,8 +2,8 @@
 
 use crate::kinds::Status;
 
-/// The cause, if libefa can report `vendor_error` with `status`. It gives `General` for a code
-/// that is newer than itself.
+/// The cause, if libefa can report `vendor_error` with `status`, and that does not say the same. It
+/// gives `General` for a code that is newer than itself.
 pub(super) fn cause(status: Status, vendor_error: u32) -> Option<&'static str> {
     let (usual, cause) = match vendor_error {
         0x2 => {
@@ -31,9 +31,10 @@ pub(super) fn cause(status: Status, vendor_error: u32) -> Option<&'static str> {
         ),
         0x12 => (
             Status::RemoteInvalidRequest,
-            "the peer lacks a feature that this queue pair has on, such as unsolicited writes",
+            "the two queue pairs differ in a feature: turn unsolicited writes on at both or neither",
         ),
         _ => return None,
     };
-    (status == usual || status == Status::General).then_some(cause)
+    let is_in_the_hint = [0x7, 0x9, 0xa].contains(&vendor_error);
+    (status == Status::General || status == usual && !is_in_the_hint).then_some(cause)
 }

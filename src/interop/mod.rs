@@ -136,7 +136,8 @@ impl<T: Transport, M: Mode> AnyQp<T, M> {
     /// `M` is [`Raw`](crate::Raw), it has no request in flight and no completion left in a CQ, and
     /// completes its requests in the order of their posting. It has no thread domain. On
     /// mlx5 it takes no receive, read or atomic into device memory or memory with an
-    /// [`iova`](crate::MrConfig::iova), unless it was made with scatter-to-CQE off.
+    /// [`iova`](crate::MrConfig::iova), unless it was made with scatter-to-CQE off. On EFA, no
+    /// other thread has polled a CQ or dropped a queue pair of the device since `qp` was made.
     pub unsafe fn from_raw(
         pd: &Pd,
         cq: &impl AsRef<CqHandle>,

@@ -138,7 +138,8 @@ markers! {
     /// # use qpair::*;
     /// # use std::time::Duration;
     /// # let device = Device::open_default()?;
-    /// # let (pd, mut cq) = (device.alloc_pd()?, device.create_cq(64)?);
+    /// # let pd = device.alloc_pd()?;
+    /// # let mut cq = device.create_cq(64)?;
     /// let qp = pd.create_qp::<Srd>(&cq, QpConfig::default())?;
     /// let mut qp = qp.into_init()?.into_rtr()?.into_rts()?;
     /// let itself = qp.address_handle(&qp.endpoint())?;

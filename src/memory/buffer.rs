@@ -220,7 +220,8 @@ impl Buffer {
     /// If they do not all fit. The buffer is then unchanged.
     #[inline]
     pub fn extend_from_slice(&mut self, bytes: &[u8]) -> Result<()> {
-        let (len, capacity) = (self.len(), self.capacity());
+        let len = self.len();
+        let capacity = self.capacity();
         if bytes.len() > capacity - len {
             return Err(no_room(bytes.len(), len, capacity));
         }

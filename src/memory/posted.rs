@@ -2,7 +2,7 @@
 
 use std::ops::{Deref, DerefMut};
 
-use crate::memory::{Buffer, DmaBuf, Exposed, ReadOnly, Region, Window};
+use crate::memory::{Buffer, Exposed, Opaque, ReadOnly, Region, Window};
 
 /// What a request held, as [`Completion::into_memory`](crate::Completion::into_memory) gives it
 /// back. Match on it to get the value that you posted, or post it again as it is.
@@ -19,7 +19,7 @@ pub enum Memory {
     /// A range of an exposed region.
     Exposed(Region<Exposed>),
     /// A range of device memory, from a dma-buf or a pointer.
-    DmaBuf(Region<DmaBuf>),
+    DmaBuf(Region<Opaque>),
     /// A scatter/gather list.
     List(SgList),
     /// The window of a bind or an invalidation.
@@ -37,7 +37,7 @@ macro_rules! memory_from {
     )*};
 }
 memory_from!(Buffer(Buffer), List(SgList));
-memory_from!(ReadOnly(Region<ReadOnly>), Exposed(Region<Exposed>), DmaBuf(Region<DmaBuf>));
+memory_from!(ReadOnly(Region<ReadOnly>), Exposed(Region<Exposed>), DmaBuf(Region<Opaque>));
 
 impl Memory {
     /// All that a range of a region owns.

@@ -127,7 +127,8 @@ impl Registration {
         // writes to a request's address, that is the CPU's, as checked above, or else whoever gave
         // the memory has promised to post no receive.
         let mr = unsafe {
-            let (pd, keep) = (&pd.handle, source.clone());
+            let pd = &pd.handle;
+            let keep = source.clone();
             match &source.origin {
                 Origin::DmaBuf { fd, offset } => {
                     sys::Mr::register_dmabuf(pd, fd.as_fd(), *offset, len, address, flags, keep)

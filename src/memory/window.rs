@@ -29,7 +29,8 @@ use crate::wait::lock;
 /// # use qpair::*;
 /// # use std::time::Duration;
 /// # let device = Device::open_default()?;
-/// # let (pd, mut cq) = (device.alloc_pd()?, device.create_cq(64)?);
+/// # let pd = device.alloc_pd()?;
+/// # let mut cq = device.create_cq(64)?;
 /// # let qp = pd.create_qp::<Rc>(&cq, QpConfig::default())?.into_init()?;
 /// # let peer = qp.endpoint();
 /// # let mut qp = qp.into_rtr(&peer)?.into_rts()?;
@@ -296,7 +297,8 @@ mod tests {
     #[test]
     fn a_new_window_costs_the_same_however_many_there_are() {
         for in_use in [0, 1000, 1023, 4000, 4095, usize::MAX] {
-            let (mut list, mut looks) = (Vec::new(), 0);
+            let mut list = Vec::new();
+            let mut looks = 0;
             for count in 1..=20_000 {
                 push_and_prune(&mut list, count, |&number| {
                     looks += 1;

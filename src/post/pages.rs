@@ -65,7 +65,8 @@ impl Page {
 /// # use qpair::*;
 /// # use std::time::Duration;
 /// # let device = Device::open_default()?;
-/// # let (pd, mut cq) = (device.alloc_pd()?, device.create_cq(64)?);
+/// # let pd = device.alloc_pd()?;
+/// # let mut cq = device.create_cq(64)?;
 /// # let qp = pd.create_qp::<Rc>(&cq, QpConfig::default())?.into_init()?;
 /// # let peer = qp.endpoint();
 /// # let mut qp = qp.into_rtr(&peer)?.into_rts()?;

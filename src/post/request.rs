@@ -20,7 +20,8 @@ use crate::values::RemoteSlice;
 /// ```
 /// # use qpair::*;
 /// # let device = Device::open_default()?;
-/// # let (pd, cq) = (device.alloc_pd()?, device.create_cq(64)?);
+/// # let pd = device.alloc_pd()?;
+/// # let cq = device.create_cq(64)?;
 /// # let qp = pd.create_qp::<Rc>(&cq, QpConfig::default())?.into_init()?;
 /// # let peer = qp.endpoint();
 /// # let mut qp = qp.into_rtr(&peer)?.into_rts()?;

@@ -22,7 +22,8 @@ macro_rules! any_qp {
         /// ```
         /// # use qpair::*;
         /// # let device = Device::open_default()?;
-        /// # let (pd, cq) = (device.alloc_pd()?, device.create_cq(64)?);
+        /// # let pd = device.alloc_pd()?;
+        /// # let cq = device.create_cq(64)?;
         /// # let qp = pd.create_qp::<Rc>(&cq, QpConfig::default())?.into_init()?;
         /// match qp.refresh() {
         ///     AnyQp::Init(qp) => println!("still waiting for a peer at {}", qp.endpoint()),
@@ -66,7 +67,8 @@ macro_rules! any_qp {
         ///     }
         /// }
         /// # let device = Device::open_default()?;
-        /// # let (pd, cq) = (device.alloc_pd()?, device.create_cq(64)?);
+        /// # let pd = device.alloc_pd()?;
+        /// # let cq = device.create_cq(64)?;
         /// # let mut link = Link { qp: pd.create_qp::<Rc>(&cq, QpConfig::default())?.into(), cq };
         /// # for _ in 0..2 {
         /// #     let itself = link.start_over()?;
@@ -231,7 +233,8 @@ impl<T: Transport, M: Mode> AnyQp<T, M> {
         attrs: Attrs<Reset, Init, T>,
     ) -> Result<&mut Qp<Init, T, M>> {
         self.require(self.state())?;
-        let (deadline, mut cqs) = (Deadline::after(timeout), Vec::from_iter(cqs));
+        let deadline = Deadline::after(timeout);
+        let mut cqs = Vec::from_iter(cqs);
         cqs.iter().try_for_each(|cq| self.core().require_own(cq, true))?;
 
         self.fail()?;

@@ -80,7 +80,8 @@ impl<S: State, T: Transport> Qp<S, T> {
     /// # use qpair::*;
     /// # use std::time::Duration;
     /// # let device = Device::open_default()?;
-    /// # let (pd, mut cq) = (device.alloc_pd()?, device.create_cq(64)?);
+    /// # let pd = device.alloc_pd()?;
+    /// # let mut cq = device.create_cq(64)?;
     /// # let qp = pd.create_qp::<Rc>(&cq, QpConfig::default())?.into_init()?;
     /// # let itself = qp.endpoint();
     /// # let mut qp = qp.into_rtr(&itself)?.into_rts()?;
@@ -101,7 +102,8 @@ impl<S: State, T: Transport> Qp<S, T> {
     where
         S: Initialized,
     {
-        let (core, deadline) = (&mut *self.core, Deadline::after(timeout));
+        let core = &mut *self.core;
+        let deadline = Deadline::after(timeout);
         core.addressing.device().require_usable()?;
         let with_receives = core.lifecycle.state() == QpState::Errored;
         if core.lifecycle.state() == QpState::Rts {

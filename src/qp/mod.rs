@@ -59,7 +59,8 @@ use crate::values::Endpoint;
 /// use qpair::{Device, Qp, QpConfig, Rc, Rts};
 ///
 /// let device = Device::open_default()?;
-/// let (pd, cq) = (device.alloc_pd()?, device.create_cq(64)?);
+/// let pd = device.alloc_pd()?;
+/// let cq = device.create_cq(64)?;
 /// let qp = pd.create_qp::<Rc>(&cq, QpConfig::default())?.into_init()?;
 /// let itself = qp.endpoint();
 /// let qp: Qp<Rts> = qp.into_rtr(&itself)?.into_rts()?;

@@ -16,11 +16,13 @@ impl<S: State, T: Transport> Qp<S, T, Raw> {
     /// # use qpair::*;
     /// # use std::time::Duration;
     /// # let device = Device::open_default()?;
-    /// # let (pd, mut cq) = (device.alloc_pd()?, device.create_cq(64)?);
+    /// # let pd = device.alloc_pd()?;
+    /// # let mut cq = device.create_cq(64)?;
     /// # let qp = pd.create_raw_qp::<Rc>(&cq, QpConfig::default())?.into_init()?;
     /// # let peer = qp.endpoint();
     /// # let mut qp = qp.into_rtr(&peer)?.into_rts()?;
-    /// let (opcode, send_flags) = (ffi::IBV_WR_RDMA_WRITE, ffi::IBV_SEND_SIGNALED);
+    /// let opcode = ffi::IBV_WR_RDMA_WRITE;
+    /// let send_flags = ffi::IBV_SEND_SIGNALED;
     /// let mut empty_write = ffi::ibv_send_wr { wr_id: 7, opcode, send_flags, ..Default::default() };
     /// // SAFETY: the request names no memory, and the queue is empty.
     /// unsafe { qp.post_send_raw(&mut empty_write) }?;

@@ -48,7 +48,7 @@ impl Drop for OwnedCore {
         let must_drain =
             habits.must_drain(core.queues.is_open(), core.queues.may_have_completions());
         if must_drain || core.queues.holds_srq_receives() {
-            let is_stopped = core.stop().is_ok();
+            let is_stopped = !core.queues.is_open() || core.stop().is_ok();
             let may_receive = !is_stopped && core.queues.holds_srq_receives();
             if may_receive && habits.orphans == OrphanedCompletion::ReadsFreedMemory {
                 // A completion could come at any time, and nothing would show that none can.

@@ -60,7 +60,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 pub use config::Config;
 pub use connection::{Connection, Failed, Loan, Message, Payload};
 pub use driver::Driver;
-pub use mixed::{AnyListener, AnyStream, Connector};
+pub use mixed::{AnyListener, AnyReadHalf, AnyStream, AnyWriteHalf, Connector};
 pub use snapshot::{Amount, DriverSnapshot, ListenerSnapshot, Snapshot, Wait};
 #[cfg(feature = "cm")]
 pub use stream::{Admission, Listener};

@@ -163,6 +163,8 @@ pub struct ListenerSnapshot {
     pub passed_over: u64,
     /// Why the last of those was.
     pub last_failure: Option<Error>,
+    /// The error that has ended tonic's `serve_with_incoming`, which itself returns `Ok` then.
+    pub ended: Option<Error>,
     /// The drivers that the listener has made, with their streams.
     pub drivers: Vec<DriverSnapshot>,
 }

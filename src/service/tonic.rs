@@ -27,7 +27,8 @@ connected!(Stream, AnyStream);
 macro_rules! incoming {
     ($listener:ty => $stream:ty) => {
         /// For tonic's `serve_with_incoming`. It ends after an error, since no client can get in
-        /// then, and tonic would only ask again.
+        /// then, and tonic would only ask again. tonic does not pass that error on, so lend it the
+        /// listener with `&mut`, and look at `snapshot().ended` afterwards.
         impl futures_core::Stream for $listener {
             type Item = io::Result<$stream>;
 

@@ -209,7 +209,8 @@ impl Id {
     }
 
     fn set_option(&mut self, level: u32, name: u32, value: &mut [u8]) -> Result<(), Errno> {
-        let (level, name) = (level as c_int, name as c_int);
+        let level = level as c_int;
+        let name = name as c_int;
         call!(self, rdma_set_option, level, name, value.as_mut_ptr().cast(), value.len())
     }
 
@@ -288,7 +289,8 @@ impl Id {
         // zeroed in full, and both parameter forms start with the private data and its length.
         unsafe {
             let rdma_cm_event { id, event: kind, status, param, .. } = *raw;
-            let (conn, ud) = (param.conn, param.ud);
+            let conn = param.conn;
+            let ud = param.ud;
             let private_data = if conn.private_data.is_null() {
                 Vec::new()
             } else {

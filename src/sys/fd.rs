@@ -139,7 +139,8 @@ impl FdSet {
         if self.is_inherited() {
             return;
         }
-        let (set, member) = (self.as_raw_fd(), member.as_raw_fd());
+        let set = self.as_raw_fd();
+        let member = member.as_raw_fd();
         // SAFETY: both descriptors are open. The call fails only for one that is no member.
         unsafe { libc::epoll_ctl(set, libc::EPOLL_CTL_DEL, member, std::ptr::null_mut()) };
     }

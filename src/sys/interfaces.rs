@@ -21,7 +21,8 @@ pub(crate) fn list() -> Result<Vec<Interface>, Errno> {
     let mut first: *mut libc::ifaddrs = null_mut();
     // SAFETY: `first` is writable.
     Errno::check(unsafe { libc::getifaddrs(&mut first) })?;
-    let (mut interfaces, mut addresses) = (Vec::new(), Vec::new());
+    let mut interfaces = Vec::new();
+    let mut addresses = Vec::new();
     // SAFETY: the list is valid until it is freed below, and nothing borrowed from it is kept. Each
     // entry has a name, and an address that is null or of the type that its family says.
     unsafe {
@@ -81,7 +82,8 @@ pub(super) unsafe fn read_address(address: *const libc::sockaddr) -> Option<Sock
             }
             libc::AF_INET6 => {
                 let v6 = address.cast::<libc::sockaddr_in6>().read_unaligned();
-                let (ip, port) = (v6.sin6_addr.s6_addr.into(), u16::from_be(v6.sin6_port));
+                let ip = v6.sin6_addr.s6_addr.into();
+                let port = u16::from_be(v6.sin6_port);
                 Some(SocketAddrV6::new(ip, port, v6.sin6_flowinfo, v6.sin6_scope_id).into())
             }
             _ => None,

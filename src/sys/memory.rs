@@ -60,7 +60,8 @@ impl Mr {
     ) -> Result<Self, Errno> {
         // SAFETY: the PD is live and kept; the kernel takes its own reference to the dma-buf.
         unsafe {
-            let (fd, access) = (fd.as_raw_fd(), access as c_int);
+            let fd = fd.as_raw_fd();
+            let access = access as c_int;
             let mr = ibv_reg_dmabuf_mr(pd.usable()?, offset, len, address, fd, access);
             Self::own(mr, (pd.clone(), memory))
         }

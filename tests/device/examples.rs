@@ -50,10 +50,14 @@ mod host;
 
 #[test]
 fn a_host_is_read_with_or_without_a_port() {
-    let read = |text: &str| Ok::<_, String>(text.parse::<host::Host>()?.resolve(7)?[0].to_string());
+    let read =
+        |text: &str| text.parse::<host::Host>().unwrap().resolve(7).map(|all| all[0].to_string());
     for (text, address) in [
         ("localhost", "127.0.0.1:7"),
         (" localhost:9\r\n", "127.0.0.1:9"),
+        ("\u{feff}localhost", "127.0.0.1:7"),
+        (":9", "0.0.0.0:9"),
+        ("[fe80::1]%lo:9", "[fe80::1%1]:9"),
         ("192.0.2.1:9", "192.0.2.1:9"),
         ("2001:db8::9", "[2001:db8::9]:7"),
         ("[2001:db8::1]", "[2001:db8::1]:7"),
@@ -63,9 +67,8 @@ fn a_host_is_read_with_or_without_a_port() {
         assert_eq!(read(text).as_deref(), Ok(address));
     }
     for (text, words) in [
-        ("", "\"\" is no host"),
-        ("\u{feff}localhost", "\"\\u{feff}localhost\" is no host"),
-        ("l\u{43e}calhost", "\"l\\u{43e}calhost\" is no host"),
+        ("", "the host is empty"),
+        ("l\u{43e}calhost", "has '\\u{43e}' in it"),
         ("localhost:65536", "\"65536\" is no port"),
     ] {
         crate::support::assert_mentions(&read(text).unwrap_err(), &[words]);

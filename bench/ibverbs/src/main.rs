@@ -8,7 +8,8 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
 
 fn send(burst: usize) -> Endless {
     let context = ibverbs::devices()?.iter().next().ok_or("there is no RDMA device")?.open()?;
-    let (cq, pd) = (context.create_cq(2 * DEPTH as i32, 0)?, context.alloc_pd()?);
+    let cq = context.create_cq(2 * DEPTH as i32, 0)?;
+    let pd = context.alloc_pd()?;
     let mut memory = pd.allocate::<u8>(2 * DEPTH * SIZE)?;
     let prepared = pd
         .create_qp(&cq, &cq, ibverbs::ibv_qp_type::IBV_QPT_RC)

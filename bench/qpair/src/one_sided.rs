@@ -10,11 +10,13 @@ macro_rules! transfer {
     ($burst:expr, $request:path) => {{
         let (pd, mut cq) = open(1)?;
         let region = pd.expose(Allocation::new(2 * HALF)?, Access::READ | Access::WRITE)?;
-        let (mut qp, remote) = (looped(&pd, &cq, config())?, region.slice(HALF..)?.remote());
+        let mut qp = looped(&pd, &cq, config())?;
+        let remote = region.slice(HALF..)?.remote();
         let mut offset = 0;
         loop {
             post_sends!(qp, 0..$burst, |index| {
-                let (start, end) = (offset + index * SIZE, offset + (index + 1) * SIZE);
+                let start = offset + index * SIZE;
+                let end = offset + (index + 1) * SIZE;
                 $request(region.slice(start..end)?, remote.slice(start as u64..end as u64)?)
             });
             run_card();

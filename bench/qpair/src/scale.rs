@@ -23,7 +23,8 @@ fn write_lists(
     burst: usize,
     run_card: impl Fn(),
 ) -> Result<std::convert::Infallible> {
-    let (remote, mut pages) = (region.slice(HALF..)?.remote(), vec![Page::new(0, 0, 0); burst]);
+    let remote = region.slice(HALF..)?.remote();
+    let mut pages = vec![Page::new(0, 0, 0); burst];
     let mut offset = 0;
     loop {
         for (index, page) in pages.iter_mut().enumerate() {
@@ -45,7 +46,8 @@ pub fn pages(burst: usize) -> Endless {
 /// As `pages`, while another thread does the same: with the same region if `SHARED`.
 pub fn pages_beside_a_thread<const SHARED: bool>(burst: usize) -> Endless {
     let (pd, cq) = open(1)?;
-    let (region, its_cq) = (expose(&pd)?, pd.device().create_cq(2 * DEPTH as u32)?);
+    let region = expose(&pd)?;
+    let its_cq = pd.device().create_cq(2 * DEPTH as u32)?;
     let its_region = if SHARED { region.clone() } else { expose(&pd)? };
     let its_queues = (looped(&pd, &its_cq, config())?, its_cq);
     thread::spawn(move || {
@@ -60,7 +62,8 @@ pub fn pages_beside_a_thread<const SHARED: bool>(burst: usize) -> Endless {
 /// has room for all their depths.
 pub fn peers<const COUNTED: bool>(burst: usize) -> Endless {
     let device = Device::open_default()?;
-    let (pd, reserving) = (device.alloc_pd()?, CqConfig::new(PEERS as u32 * PEER_DEPTH));
+    let pd = device.alloc_pd()?;
+    let reserving = CqConfig::new(PEERS as u32 * PEER_DEPTH);
     let counting = CqConfig::new(COUNTED_CAPACITY).count_posts();
     let mut cq = device.create_cq_with(if COUNTED { counting } else { reserving })?;
     let deep = config().send_depth(PEER_DEPTH).recv_depth(0);

@@ -29,7 +29,8 @@ fn collect(cq: &mut Cq, buffers: &mut [Option<Buffer>]) -> Result<()> {
 
 pub fn send<const BATCH: bool>(burst: usize) -> Endless {
     let (pd, mut cq) = open(1)?;
-    let (mut qp, mut buffers) = (looped(&pd, &cq, config())?, buffers(&pd, burst)?);
+    let mut qp = looped(&pd, &cq, config())?;
+    let mut buffers = buffers(&pd, burst)?;
     loop {
         post_receives!(qp, &mut buffers[..burst], |place| take(place));
         post_sends!(qp, &mut buffers[burst..], |place| Request::send(take(place)));
@@ -41,7 +42,8 @@ pub fn send<const BATCH: bool>(burst: usize) -> Endless {
 pub fn ud<const BATCH: bool>(burst: usize) -> Endless {
     let (pd, mut cq) = open(1)?;
     let mut qp = pd.create_qp::<Ud>(&cq, config())?.into_init()?.into_rtr()?.into_rts()?;
-    let (itself, mut buffers) = (qp.address_handle(&qp.endpoint())?, buffers(&pd, burst)?);
+    let itself = qp.address_handle(&qp.endpoint())?;
+    let mut buffers = buffers(&pd, burst)?;
     loop {
         post_receives!(qp, &mut buffers[..burst], |place| take(place));
         post_sends!(qp, &mut buffers[burst..], |place| Request::send_to(take(place), &itself));
@@ -53,7 +55,8 @@ pub fn ud<const BATCH: bool>(burst: usize) -> Endless {
 pub fn srq<const BATCH: bool>(burst: usize) -> Endless {
     let (pd, mut cq) = open(1)?;
     let mut srq = pd.create_srq::<Rc>(SrqConfig::new(DEPTH as u32))?;
-    let (mut qp, mut buffers) = (looped(&pd, &cq, config().srq(&srq))?, buffers(&pd, burst)?);
+    let mut qp = looped(&pd, &cq, config().srq(&srq))?;
+    let mut buffers = buffers(&pd, burst)?;
     loop {
         post_receives!(srq, &mut buffers[..burst], |place| take(place));
         post_sends!(qp, &mut buffers[burst..], |place| Request::send(take(place)));
@@ -65,7 +68,8 @@ pub fn srq<const BATCH: bool>(burst: usize) -> Endless {
 /// Each send carries an immediate, which the receiver reads.
 pub fn imm<const BATCH: bool>(burst: usize) -> Endless {
     let (pd, mut cq) = open(1)?;
-    let (mut qp, mut buffers) = (looped(&pd, &cq, config())?, buffers(&pd, burst)?);
+    let mut qp = looped(&pd, &cq, config())?;
+    let mut buffers = buffers(&pd, burst)?;
     loop {
         post_receives!(qp, &mut buffers[..burst], |place| take(place));
         post_sends!(qp, &mut buffers[burst..], |place| Request::send_with_imm(take(place), 1));
@@ -104,7 +108,8 @@ pub fn list<const BATCH: bool>(burst: usize) -> Endless {
 /// The queue pair enters ERR before the card runs, so every request comes back flushed.
 pub fn flush<const BATCH: bool>(burst: usize) -> Endless {
     let (pd, mut cq) = open(1)?;
-    let (mut qp, mut buffers) = (looped(&pd, &cq, config())?, buffers(&pd, burst)?);
+    let mut qp = looped(&pd, &cq, config())?;
+    let mut buffers = buffers(&pd, burst)?;
     loop {
         post_receives!(qp, &mut buffers[..burst], |place| take(place));
         post_sends!(qp, &mut buffers[burst..], |place| Request::send(take(place)));

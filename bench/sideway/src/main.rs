@@ -68,7 +68,8 @@ fn run<const WRITE: bool, const BATCH: bool>(burst: usize) -> Endless {
         .build_ex()?;
     connect_to_itself(&context, &mut qp)?;
 
-    let (lkey, rkey) = (region.lkey(), region.rkey());
+    let lkey = region.lkey();
+    let rkey = region.rkey();
     let (posts, requests_per_post) = if BATCH { (1, burst) } else { (burst, 1) };
     let mut offset = DEPTH * SIZE;
     loop {

@@ -46,11 +46,11 @@ async fn send(burst: usize, receivers: usize) -> std::io::Result<Tasks> {
     let count_one = || READY.store(READY.load(Relaxed) + 1, Relaxed);
 
     let driver = driver()?;
-let config = Config::default();
-let (here, there) = tokio::io::duplex(1024);
+    let config = Config::default();
+    let (here, there) = tokio::io::duplex(1024);
     let over = |end| Connection::over(&driver, end, &config);
     let (a, b) = tokio::try_join!(over(here), over(there))?;
-let mut tasks = Tasks::new();
+    let mut tasks = Tasks::new();
     let pool = driver.pd().alloc_pool(burst, SIZE)?;
     READY.store(burst, Relaxed);
     while let Some(mut buffer) = pool.take() {
@@ -84,7 +84,7 @@ let mut tasks = Tasks::new();
 /// One copy of each byte, where a stream makes two.
 fn copy(burst: usize) -> Endless {
     let from = vec![1u8; burst * CHUNK];
-let mut to = vec![2; burst * CHUNK];
+    let mut to = vec![2; burst * CHUNK];
     loop {
         for (from, to) in from.chunks(CHUNK).zip(to.chunks_mut(CHUNK)) {
             black_box(to).copy_from_slice(black_box(from));
@@ -96,9 +96,9 @@ let mut to = vec![2; burst * CHUNK];
 async fn stream(burst: usize) -> std::io::Result<Tasks> {
     // The card runs once in a round, so a round's credits arrive only with the next one's data.
     let driver = driver()?;
-let config = Config::default().recv_depth(2 * DEPTH as u32);
+    let config = Config::default().recv_depth(2 * DEPTH as u32);
     let (here, there) = tokio::io::duplex(1024);
-let mut tasks = Tasks::new();
+    let mut tasks = Tasks::new();
     let over = |end| Stream::over(&driver, end, &config);
     let carry_hellos = async {
         loop {
@@ -113,7 +113,7 @@ let mut tasks = Tasks::new();
     };
     tasks.spawn(async move {
         let from = vec![1u8; burst * CHUNK];
-let mut to = vec![2; burst * CHUNK];
+        let mut to = vec![2; burst * CHUNK];
         loop {
             for chunk in from.chunks(CHUNK) {
                 a.write_all(chunk).await?;

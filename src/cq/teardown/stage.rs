@@ -31,7 +31,7 @@ impl TeardownHabits {
         match self.orphans {
             OrphanedCompletion::Harmless => false,
             OrphanedCompletion::FailsThePoll => may_have_completions,
-            OrphanedCompletion::ReadsFreedMemory => is_open,
+            OrphanedCompletion::ReadsFreedMemory => is_open || may_have_completions,
         }
     }
 }
@@ -129,7 +129,8 @@ impl Stage {
                     (Self::Flushing { since: Some(since) }, None)
                 }
                 _ if would_crash => (Self::Overdue, None),
-                // The timeout proves nothing. The destroy will, and the sweep after it.
+                // The timeout proves nothing. The destroy will, and the sweep after it. One case has
+                // no proof at all: see qedr in `docs/providers.md`.
                 _ => (draining, None),
             },
             Self::Overdue if !would_crash => (draining, None),

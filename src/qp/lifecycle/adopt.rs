@@ -36,15 +36,18 @@ impl Core {
             .map_err(|errno| Error::os(format_args!("query {self}"), errno))?;
         self.lifecycle.state = QpState::from_code(attr.qp_state);
 
-        let (info, cap, header) = (self.lifecycle.configured, attr.cap, self.queues.header_sges());
-        check_limit("send_depth", info.send_depth, 1, "QP", cap.max_send_wr)?;
-        check_limit("recv_depth", info.recv_depth, 1, "QP", cap.max_recv_wr)?;
-        check_limit("max_send_sge", info.max_send_sge, 1, "QP", cap.max_send_sge)?;
+        let info = self.lifecycle.configured;
+        let cap = attr.cap;
+        let header = self.queues.header_sges();
+        const OWN: &str = "adopted queue pair";
+        check_limit("send_depth", info.send_depth, 1, OWN, cap.max_send_wr)?;
+        check_limit("recv_depth", info.recv_depth, 1, OWN, cap.max_recv_wr)?;
+        check_limit("max_send_sge", info.max_send_sge, 1, OWN, cap.max_send_sge)?;
         check_limit(
             "max_recv_sge, with the routing header,",
             info.max_recv_sge + header,
             1,
-            "QP",
+            OWN,
             cap.max_recv_sge,
         )?;
         self.lifecycle.configured.max_inline = info.max_inline.min(cap.max_inline_data);
@@ -65,7 +68,8 @@ impl Core {
         let index = is_global.then_some(attr.ah_attr.grh.sgid_index.into());
         self.addressing.move_to(attr.port_num, index)?;
         self.queues.send_limits().set_max_message(self.addressing.max_message());
-        let (mut endpoint, is_ud) = (self.addressing.endpoint(), self.is(TransportKind::Ud));
+        let mut endpoint = self.addressing.endpoint();
+        let is_ud = self.is(TransportKind::Ud);
         self.lifecycle.agreed.mtu = endpoint.mtu;
         // irdma reports the P_Key's value in place of its index. The lookup then fails, and the
         // endpoint keeps the default key.

@@ -69,7 +69,8 @@ impl Core {
 
     /// INIT→RTR on a connected transport.
     pub(crate) fn connect_to(&mut self, link: Link, mut settings: Settings) -> Step {
-        let (mtu, configured) = (settings.path_mtu.unwrap_or(link.mtu), self.lifecycle.configured);
+        let mtu = settings.path_mtu.unwrap_or(link.mtu);
+        let configured = self.lifecycle.configured;
         if mtu > link.mtu {
             let message =
                 format!("`path_mtu` is {mtu}, and the two ends have only {} in common", link.mtu);

@@ -14,7 +14,8 @@ use crate::qp::{AnyQp, OwnedCore};
 /// ```
 /// # use qpair::*;
 /// # let device = Device::open_default()?;
-/// # let (pd, cq) = (device.alloc_pd()?, device.create_cq(128)?);
+/// # let pd = device.alloc_pd()?;
+/// # let cq = device.create_cq(128)?;
 /// # let qp = pd.create_qp::<Rc>(&cq, QpConfig::default())?.into_init()?;
 /// # let datagram_peer = pd.create_qp::<Ud>(&cq, QpConfig::default())?.into_init()?.endpoint();
 /// let failed = qp.into_rtr(&datagram_peer).unwrap_err();

@@ -27,6 +27,8 @@ pub(crate) struct Queues {
     signals: Arc<QpSignals>,
     /// From INIT until a RESET that succeeded and was confirmed.
     is_open: bool,
+    /// It has had a queue without slots, whose completions nobody counts. They outlast a RESET.
+    may_have_uncounted: bool,
     srq_use: Option<SrqUse>,
     shape: Shape,
 }
@@ -78,6 +80,9 @@ impl Queues {
         };
         let no_receives = match info.recv_depth {
             _ if srq.is_some() => PostError::UsesSrq,
+            _ if unsolicited_writes => PostError::Unsupported {
+                reason: "a queue pair with `unsolicited_writes` takes no receives. Use another for sends",
+            },
             0 => PostError::NoReceiveQueue,
             _ => PostError::Driver(libc::EINVAL),
         };
@@ -122,7 +127,15 @@ impl Queues {
             unsolicited_writes,
             is_ours,
         };
-        Self { work, memberships, signals, is_open: false, srq_use: None, shape }
+        Self {
+            work,
+            memberships,
+            signals,
+            is_open: false,
+            may_have_uncounted: false,
+            srq_use: None,
+            shape,
+        }
     }
 
     /// Gives the QP new, empty queues, and tells its pollers. It must have none.
@@ -160,6 +173,7 @@ impl Queues {
             self.work.close_on_failure(&self.signals);
         }
         self.is_open = true;
+        self.may_have_uncounted = self.shape.is_raw || self.shape.unsolicited_writes;
         Ok(())
     }
 
@@ -224,8 +238,7 @@ impl Queues {
     }
 
     pub(super) fn may_have_completions(&self) -> bool {
-        let has_unseen = self.shape.is_raw || self.shape.unsolicited_writes;
-        (self.is_open && has_unseen) || self.pending_sends() + self.pending_receives() > 0
+        self.may_have_uncounted || self.pending_sends() + self.pending_receives() > 0
     }
 
     #[cfg(feature = "cm")]

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use super::receivers::Receivers;
 use super::supply::{Supply, take_unless_last};
 use crate::service::driver::SharedReceives;
-use crate::service::link::{Certainty, Lack, LinkQueues, Litter};
+use crate::service::link::{Lack, LinkQueues, Litter};
 use crate::service::{Amount, Snapshot, Wait};
 use crate::{Buffer, Error, ErrorKind, Exposed, Memory, Region, Success};
 
@@ -87,7 +87,9 @@ impl fmt::Debug for Message {
 pub(super) struct Inbox {
     /// A message stays here until the poll that returns it, so cancelling loses none.
     messages: VecDeque<Message>,
-    /// The most that are posted and unread together. On an SRQ, its share of unread ones.
+    /// How many of the first of those were copied out of an SRQ's pool.
+    evacuated: usize,
+    /// The most that are posted and unread together, except on an SRQ.
     depth: usize,
     supply: Supply,
     /// A refill has found no buffer. On an SRQ, a receiver has found none to copy into.
@@ -108,6 +110,7 @@ impl Inbox {
         let room = if matches!(supply, Supply::Srq(..)) { 0 } else { depth };
         Self {
             messages: VecDeque::with_capacity(room),
+            evacuated: 0,
             depth,
             supply,
             is_starved: false,
@@ -149,10 +152,11 @@ impl Inbox {
         let Supply::Srq(srq, reserve) = &mut self.supply else { return None };
         let first = self.messages.front_mut()?;
         let mut spared = None;
-        if srq.is_short() {
-            if let Some(mut copy) = reserve.take() {
-                copy.set(&first.buffer).expect("both pools have one size");
-                spared = Some((replace(&mut first.buffer, copy), srq.clone()));
+        if self.evacuated > 0 {
+            self.evacuated -= 1;
+        } else if srq.is_short() {
+            if let Some(original) = reserve.exchange(&mut first.buffer) {
+                spared = Some((original, srq.clone()));
             } else if reserve.has_buffers() && !queues.is_settled() {
                 self.is_starved = true;
                 queues.ring();
@@ -228,25 +232,47 @@ impl Inbox {
     /// Throws away all but the first `kept`.
     pub fn truncate(&mut self, queues: &mut LinkQueues, kept: usize) {
         let kept = kept.min(self.messages.len());
+        self.evacuated = self.evacuated.min(kept);
         self.messages.drain(kept..).for_each(|message| message.discard(queues));
     }
 
-    pub fn excess_on_srq(&self, queues: &LinkQueues) -> Option<usize> {
-        let excess = self.messages.len().saturating_sub(self.depth);
-        (self.is_on_srq() && (excess > 0 || !queues.has_ended())).then_some(excess)
+    pub fn held_of_srq(&self, queues: &LinkQueues) -> Option<usize> {
+        let held = self.messages.len() - self.evacuated;
+        (self.is_on_srq() && (held > 0 || !queues.has_ended())).then_some(held)
     }
 
-    pub fn cut_off(&mut self, queues: &mut LinkQueues) {
+    /// Gives the SRQ's buffers that are free then.
+    pub fn evacuate(&mut self, queues: &LinkQueues) -> Vec<Buffer> {
+        let Supply::Srq(_, reserve) = &mut self.supply else { return Vec::new() };
+        if queues.has_ended() {
+            // No more can come, so the last ones need no limit.
+            reserve.allow(self.messages.len() - self.evacuated);
+        }
+        let copy_out = |message: &mut Message| reserve.exchange(&mut message.buffer);
+        let freed = Vec::from_iter(self.messages.range_mut(self.evacuated..).map_while(copy_out));
+        self.evacuated += freed.len();
+        freed
+    }
+
+    pub fn too_far_ahead(&self) -> Error {
         let message = format!(
             "the peer was {} messages ahead of `recv`, and those had used up the shared receives \
-             of all connections, so all but {} were dropped. Have it wait for replies, read \
-             sooner, keep fewer messages, or enlarge the SRQ's pool",
-            self.messages.len(),
-            self.depth
+             of all connections. Have it wait for replies, read sooner, keep fewer messages, or \
+             enlarge the SRQ's pool",
+            self.messages.len()
         );
-        let reason = self.loss.insert(Error::new(ErrorKind::LimitExceeded, message));
-        queues.end(reason.clone(), Certainty::Certain);
-        self.truncate(queues, self.depth);
+        Error::new(ErrorKind::LimitExceeded, message)
+    }
+
+    /// The last resort, for an ended connection whose messages could not be evacuated.
+    pub fn give_up_held(&mut self, queues: &mut LinkQueues) {
+        let message = format!(
+            "the peer's last {} messages were dropped unread. They had used up the shared receives \
+             of all connections, and no memory could be registered for copies. Check `ulimit -l`",
+            self.messages.len() - self.evacuated
+        );
+        self.loss.get_or_insert(Error::new(ErrorKind::LimitExceeded, message));
+        self.truncate(queues, self.evacuated);
     }
 
     /// What `recv` says at the end. Messages can be dropped after the link has its `verdict`.
@@ -269,7 +295,8 @@ impl Inbox {
     pub fn describe(&self, queues: &LinkQueues, snapshot: &mut Snapshot) {
         snapshot.received = self.received;
         snapshot.unread = Amount::of(self.messages.iter().map(|it| it.success.byte_len()));
-        let lacks_buffer = self.is_starved && queues.receives() == 0;
+        let is_srq_empty = matches!(&self.supply, Supply::Srq(srq, _) if srq.pending() == 0);
+        let lacks_buffer = is_srq_empty || self.is_starved && queues.receives() == 0;
         snapshot.waits_for.extend((self.messages.len() >= self.depth).then_some(Wait::Reader));
         snapshot.waits_for.extend(lacks_buffer.then_some(Wait::Buffer));
     }

@@ -5,7 +5,7 @@ use super::inbox::Inbox;
 use super::loans::Loans;
 use super::requests::Requests;
 use super::supply::Supply;
-use crate::service::link::{Farewell, Lack, LinkQueues, LinkSetup, Protocol};
+use crate::service::link::{Certainty, Farewell, Lack, LinkQueues, LinkSetup, Protocol};
 use crate::service::{Config, Driver, Snapshot};
 use crate::{Buffer, Completion, Memory, Result, Success};
 
@@ -103,13 +103,21 @@ impl Protocol for Messages {
         self.loans.revoked()
     }
 
-    fn excess_on_srq(&self, queues: &LinkQueues) -> Option<usize> {
-        self.inbox.excess_on_srq(queues)
+    fn held_of_srq(&self, queues: &LinkQueues) -> Option<usize> {
+        self.inbox.held_of_srq(queues)
+    }
+
+    fn evacuate(&mut self, queues: &LinkQueues) -> Vec<Buffer> {
+        self.inbox.evacuate(queues)
     }
 
     fn cut_off(&mut self, queues: &mut LinkQueues) {
-        self.is_deaf = true;
-        self.inbox.cut_off(queues);
+        if queues.has_ended() {
+            self.is_deaf = true;
+            self.inbox.give_up_held(queues);
+        } else {
+            queues.end(self.inbox.too_far_ahead(), Certainty::Certain);
+        }
     }
 
     fn describe(&self, queues: &LinkQueues, snapshot: &mut Snapshot) {

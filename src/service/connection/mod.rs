@@ -123,7 +123,8 @@ impl Connection {
     /// let mut listener = qpair::cm::Listener::bind(([192, 0, 2, 1], 7471).into())?;
     /// let driver = Driver::new(&listener.open_device()?.alloc_pd()?)?;
     /// loop {
-    ///     let (incoming, driver) = (listener.next().await?, driver.clone());
+    ///     let incoming = listener.next().await?;
+    ///     let driver = driver.clone();
     ///     tokio::spawn(async move {
     ///         let client = Connection::accept(&driver, incoming, b"", &Config::default()).await?;
     ///         while let Ok(message) = client.recv().await {

@@ -26,7 +26,7 @@ impl Supply {
         let depth = config.recv_depth as usize;
         if let Some(srq) = driver.srq() {
             check_size(srq.pool(), config)?;
-            let reserve = Reserve::new(driver, srq.pool(), srq.pool().count());
+            let reserve = Reserve::new(driver, srq.pool(), srq.pool().count().max(depth));
             return Ok((Self::Srq(srq.clone(), reserve), Vec::new()));
         }
         let Some(pool) = &config.recv_pool else {
@@ -96,6 +96,17 @@ impl Reserve {
 
     pub fn take(&mut self) -> Option<Buffer> {
         self.pools.iter().find_map(Pool::take).or_else(|| self.grow()?.take())
+    }
+
+    /// Puts a copy in the place of `buffer`, and gives the original.
+    pub fn exchange(&mut self, buffer: &mut Buffer) -> Option<Buffer> {
+        let mut copy = self.take()?;
+        copy.set(buffer).expect("both pools have one size");
+        Some(std::mem::replace(buffer, copy))
+    }
+
+    pub fn allow(&mut self, more: usize) {
+        self.allowance = self.allowance.max(more);
     }
 
     /// Doubles it. After a failure it stays as it is, and the caller waits as at the limit.

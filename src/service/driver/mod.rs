@@ -69,13 +69,14 @@ impl Driver {
     /// Messages hold buffers until they are dropped, so give the pool about twice the depth of the
     /// SRQ. When it runs short, no client is allowed to stop the others:
     ///
-    /// - `recv` gives a copy, in memory that the connection registers for itself, so that messages
-    ///   which you keep cannot use up the pool. Once a connection keeps as many copies as the pool
-    ///   has buffers, its `recv` waits for one to be dropped.
-    /// - Unread messages can use it up, and then all peers wait, since an SRQ cannot hold back one
-    ///   alone. If no buffer comes back for a second while there are other connections, the one that
-    ///   is furthest beyond [`recv_depth`](super::Config::recv_depth) unread messages is
-    ///   disconnected.
+    /// - Messages are copied into memory that each connection registers for itself, whether you keep
+    ///   them or have not read them yet. It has as many copies as the pool has buffers, or
+    ///   [`recv_depth`](super::Config::recv_depth) if that is more. Once you keep them all, its `recv`
+    ///   waits for one to be dropped.
+    /// - Further unread messages can use the pool up. All peers then go at the pace of their reader,
+    ///   since an SRQ cannot hold back one alone. If that is below about ten messages a second while
+    ///   there are other connections, the one with the most of the pool is disconnected. What had
+    ///   arrived can still be read.
     /// - The last free buffer is never posted, so replies can come from the same pool.
     ///
     /// # Errors

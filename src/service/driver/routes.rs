@@ -23,11 +23,14 @@ pub(in crate::service) trait Tenant: Send + Sync {
 
     fn snapshot(&self) -> Snapshot;
 
-    /// How many unread messages it has beyond its share of the SRQ; `None` if it neither has any
-    /// nor can get more.
-    fn excess_on_srq(&self) -> Option<usize>;
+    /// How many of the SRQ's buffers its unread messages have; `None` if it neither has any nor can
+    /// get more.
+    fn held_of_srq(&self) -> Option<usize>;
 
-    /// Ends it, and frees those messages.
+    /// Copies those messages into memory of its own, as far as it has that.
+    fn evacuate(&self);
+
+    /// Ends it. If it has ended already, this throws those messages away.
     fn cut_off(&self);
 }
 

@@ -15,9 +15,13 @@ use crate::{Error, ErrorKind, Pool, QpConfig, Result, Srq};
 
 /// While the SRQ is not full, and has enough.
 const LAZY_PAUSE: Duration = Duration::from_millis(50);
-/// How often the SRQ must be found empty, with nothing posted in between. That takes a second or
-/// more, and unlike a deadline it does not pass while the whole process stands still.
+/// How often the SRQ must be found empty before a client is cut off. That takes a second or more,
+/// and unlike a deadline it does not pass while the whole process stands still.
 const PATIENCE: u32 = 500;
+/// With no more receives than this in that time, all clients are as good as stopped.
+const TRICKLE: u64 = 10;
+/// An evacuation visits every connection, so there is one only after so many looks.
+const LOOKS_BETWEEN_EVACUATIONS: u32 = 5;
 
 pub(in crate::service) struct SharedReceives {
     /// With how many receives it has been given.
@@ -63,7 +67,7 @@ impl SharedReceives {
         config.srq(&lock(&self.srq).0)
     }
 
-    pub(super) fn pending(&self) -> usize {
+    pub fn pending(&self) -> usize {
         lock(&self.srq).0.pending()
     }
 
@@ -102,8 +106,9 @@ async fn keep(shared: Weak<SharedReceives>, not_full: Arc<Notify>, roster: Arc<R
     loop {
         let Some(shared) = shared.upgrade() else { return };
         let pending = shared.refill().unwrap_or(shared.target);
-        if drought.has_lasted(pending, lock(&shared.srq).1) {
-            cut_off_the_worst(&roster);
+        let posts = lock(&shared.srq).1;
+        if let Some(remedy) = drought.look(pending, shared.enough, posts) {
+            apply(remedy, &roster);
         }
         let pause = if pending < shared.enough { RETRY_PAUSE } else { LAZY_PAUSE };
         let is_full = pending >= shared.target;
@@ -112,32 +117,56 @@ async fn keep(shared: Weak<SharedReceives>, not_full: Arc<Notify>, roster: Arc<R
     }
 }
 
-fn cut_off_the_worst(roster: &Roster) {
+fn apply(remedy: Remedy, roster: &Roster) {
     let tenants = roster.all();
-    let users = Vec::from_iter(tenants.iter().filter_map(|it| Some((it.excess_on_srq()?, it))));
+    let users = Vec::from_iter(tenants.iter().filter_map(|it| Some((it.held_of_srq()?, it))));
     // One that is alone harms nobody, and is held back like any other sender.
-    if let Some((1.., worst)) =
-        users.iter().max_by_key(|(excess, _)| *excess).filter(|_| users.len() > 1)
-    {
-        worst.cut_off();
+    let holders = users.iter().filter(|(held, _)| *held > 0 && users.len() > 1);
+    match remedy {
+        Remedy::Evacuate => holders.for_each(|(_, tenant)| tenant.evacuate()),
+        Remedy::CutOff => {
+            holders.max_by_key(|(held, _)| *held).inspect(|(_, worst)| worst.cut_off());
+        }
     }
 }
 
-/// For how many looks the SRQ has been empty without a break.
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Remedy {
+    /// Copy unread messages out of the pool.
+    Evacuate,
+    /// End the connection whose unread messages still have the most of it.
+    CutOff,
+}
+
+/// A time in which the SRQ is mostly empty, and hardly gets a receive.
 #[derive(Default)]
 struct Drought {
+    /// How many receives had been posted when it began.
     posts: u64,
-    looks: u32,
+    /// How often the SRQ was empty since.
+    dry_looks: u32,
+    looks_until_evacuation: u32,
 }
 
 impl Drought {
-    fn has_lasted(&mut self, pending: usize, posts: u64) -> bool {
-        let is_dry = pending == 0 && posts == self.posts;
-        self.posts = posts;
-        self.looks = if is_dry { self.looks + 1 } else { 0 };
-        let has_lasted = self.looks == PATIENCE;
-        self.looks %= PATIENCE;
-        has_lasted
+    fn look(&mut self, pending: usize, enough: usize, posts: u64) -> Option<Remedy> {
+        self.looks_until_evacuation = self.looks_until_evacuation.saturating_sub(1);
+        if pending >= enough || posts - self.posts > TRICKLE {
+            self.posts = posts;
+            self.dry_looks = 0;
+        }
+        if pending > 0 {
+            return None;
+        }
+        self.dry_looks += 1;
+        if self.dry_looks == PATIENCE {
+            *self = Self { posts, ..Self::default() };
+            return Some(Remedy::CutOff);
+        }
+        (self.looks_until_evacuation == 0).then(|| {
+            self.looks_until_evacuation = LOOKS_BETWEEN_EVACUATIONS;
+            Remedy::Evacuate
+        })
     }
 }
 
@@ -145,13 +174,26 @@ impl Drought {
 mod tests {
     use super::*;
 
-    #[test]
-    fn a_drought_ends_with_any_receive_that_was_posted() {
+    /// Over ten times the patience, with a receive posted at every `period`th look.
+    fn count(wanted: Remedy, period: u32, pending: impl Fn(u32) -> usize) -> u32 {
         let mut drought = Drought::default();
-        assert!(
-            !(0..10 * PATIENCE).any(|look| drought.has_lasted(0, (look / PATIENCE + 1).into()))
-        );
-        assert!(!(0..10 * PATIENCE).any(|_| drought.has_lasted(1, 10)));
-        assert_eq!((0..10 * PATIENCE).filter(|_| drought.has_lasted(0, 10)).count(), 10);
+        let mut look = |at: u32| drought.look(pending(at), 4, (at / period).into());
+        (0..10 * PATIENCE).filter(|&at| look(at) == Some(wanted)).count() as u32
+    }
+
+    #[test]
+    fn a_client_is_cut_off_only_if_hardly_anything_gets_through() {
+        assert_eq!(count(Remedy::CutOff, u32::MAX, |_| 0), 10);
+        assert_eq!(count(Remedy::CutOff, 150, |at| usize::from(at % 150 == 0)), 9);
+        assert_eq!(count(Remedy::CutOff, 20, |_| 0), 0);
+        assert_eq!(count(Remedy::CutOff, u32::MAX, |_| 1), 0);
+        assert_eq!(count(Remedy::CutOff, u32::MAX, |at| if at % 400 == 0 { 4 } else { 0 }), 0);
+    }
+
+    #[test]
+    fn an_empty_srq_is_relieved_at_once_and_then_at_intervals() {
+        assert_eq!(Drought::default().look(0, 4, 0), Some(Remedy::Evacuate));
+        assert_eq!(count(Remedy::Evacuate, 1, |_| 0), 10 * PATIENCE / LOOKS_BETWEEN_EVACUATIONS);
+        assert_eq!(count(Remedy::Evacuate, 1, |_| 1), 0);
     }
 }

@@ -88,8 +88,13 @@ pub(super) trait Protocol: Send + 'static {
     }
 
     /// See `Tenant`.
-    fn excess_on_srq(&self, _: &LinkQueues) -> Option<usize> {
+    fn held_of_srq(&self, _: &LinkQueues) -> Option<usize> {
         None
+    }
+
+    /// Gives the buffers that are free then.
+    fn evacuate(&mut self, _: &LinkQueues) -> Vec<Buffer> {
+        Vec::new()
     }
 
     fn cut_off(&mut self, _: &mut LinkQueues) {}
@@ -310,18 +315,26 @@ impl<P: Protocol> Tenant for SharedLink<P> {
         snapshot
     }
 
-    fn excess_on_srq(&self) -> Option<usize> {
+    fn held_of_srq(&self) -> Option<usize> {
         let LinkState { queues, protocol } = &*self.lock();
-        protocol.excess_on_srq(queues)
+        protocol.held_of_srq(queues)
+    }
+
+    fn evacuate(&self) {
+        let freed = {
+            let LinkState { queues, protocol } = &mut *self.lock();
+            protocol.evacuate(queues)
+        };
+        Litter::dispose(freed.into_iter().map(|buffer| Litter::Memory(buffer.into())));
     }
 
     fn cut_off(&self) {
         let litter = {
             let LinkState { queues, protocol } = &mut *self.lock();
             protocol.cut_off(queues);
-            queues.take_litter()
+            // By then it has no supervisor.
+            if queues.is_settled() { queues.take_litter() } else { Vec::new() }
         };
-        // If it had settled, it has no supervisor.
         Litter::dispose(litter);
     }
 }

@@ -1,5 +1,6 @@
 //! Streams for fleets in which only some hosts have RDMA.
 
+mod halves;
 mod upgrade;
 
 use std::fmt;
@@ -14,6 +15,7 @@ use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::{TcpListener, TcpStream, ToSocketAddrs};
 use tokio::time::{sleep, timeout};
 
+pub use self::halves::{AnyReadHalf, AnyWriteHalf};
 use self::upgrade::Upgrade;
 use super::driver::{DriverCache, current_runtime};
 use super::link::note_failure;
@@ -27,6 +29,9 @@ use crate::{Error, ErrorKind, lookup_host};
 /// It needs no device. An end that has none says so at once, and both stay on TCP. They also do if
 /// one is out of locked memory, or if their devices do not reach each other; finding that out takes
 /// about four seconds. The choice is made once, before any byte of yours is sent.
+///
+/// On TCP it ends as a `TcpStream` does, so there a panic or a runtime's shutdown gives the peer a
+/// clean end. For what only one kind has, such as a stream's snapshot, match on it.
 ///
 /// ```
 /// use qpair::service::{AnyListener, AnyStream};
@@ -50,7 +55,7 @@ pub enum AnyStream {
     /// They have stayed on TCP.
     #[non_exhaustive]
     Tcp {
-        /// The socket, with `TCP_NODELAY` set.
+        /// The socket, with `TCP_NODELAY` set, and the keepalive of the [`Config`].
         stream: TcpStream,
         /// Why. Its kind is [`Rejected`](ErrorKind::Rejected) if the reason is the peer's.
         why: Error,
@@ -95,6 +100,12 @@ impl AnyStream {
             Self::Rdma(stream) => stream.peer_addr(),
             Self::Tcp { stream, .. } => stream.peer_addr().ok(),
         }
+    }
+
+    /// Splits it into halves that two tasks can own. Dropping the writing half shuts that
+    /// direction down.
+    pub fn into_split(self) -> (AnyReadHalf, AnyWriteHalf) {
+        halves::split(self)
     }
 
     /// As [`Stream::peek`].
@@ -241,7 +252,7 @@ impl fmt::Debug for Connector {
 /// Accepts [`AnyStream`]s on a TCP port. It needs no device.
 ///
 /// Plain TCP clients are served too, if they speak first and their first byte is not 0x89. As with
-/// `Listener`, clients connect ahead of `accept`, none holds up another, and dropping it resets
+/// `Listener`, clients connect ahead of `accept`, silent ones hold up no other, and dropping it resets
 /// those that were not accepted.
 pub struct AnyListener {
     local: SocketAddr,

@@ -2,7 +2,9 @@
 
 use std::io;
 use std::net::SocketAddr;
+use std::time::Duration;
 
+use socket2::{SockRef, TcpKeepalive};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::net::TcpStream;
 use tokio::sync::oneshot;
@@ -89,6 +91,7 @@ impl<'a> Upgrade<'a> {
             }
             Err(why) => {
                 event!(info, peer = %self.addresses.1, reason = %why, "staying on TCP");
+                keep_alive(&self.tcp, self.config).map_err(tcp_failed)?;
                 AnyStream::Tcp { stream: self.tcp, why }
             }
         }))
@@ -133,6 +136,20 @@ impl<'a> Upgrade<'a> {
         let (ours, theirs) = tokio::try_join!(ours, theirs)?;
         Ok(ours.and_then(|stream| theirs.map(|()| stream)))
     }
+}
+
+/// Has the kernel probe a silent peer, as a stream does.
+fn keep_alive(tcp: &TcpStream, config: &Config) -> io::Result<()> {
+    /// Linux's default, after which it gives up.
+    const PROBES: u32 = 9;
+    if config.keepalive == Duration::MAX {
+        return Ok(());
+    }
+    let within_limits = |time: Duration| Duration::from_secs(time.as_secs().clamp(1, 32_767));
+    let settings = TcpKeepalive::new()
+        .with_time(within_limits(config.keepalive))
+        .with_interval(within_limits(config.timeout / PROBES));
+    SockRef::from(tcp).set_tcp_keepalive(&settings)
 }
 
 /// Whether the handshake has ended with both verdicts read.

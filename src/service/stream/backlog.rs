@@ -1,7 +1,7 @@
 //! What both kinds of listener do with clients, from their first word until `accept`.
 //!
 //! A client has one of a few *places* while it connects and while it waits to be accepted. One that
-//! is slow to connect gives its place up and goes on without, so silent clients shut nobody out.
+//! is slow to connect gives its place up until it has connected, so silent clients shut nobody out.
 //! They are *evicted*, oldest first, only when there are very many or their memory is needed.
 
 use std::collections::VecDeque;
@@ -58,7 +58,11 @@ impl<S: Resettable> Drop for Unaccepted<S> {
 }
 
 pub(in crate::service) type BacklogPlace = OwnedSemaphorePermit;
-type Waiting<S> = (Result<(Unaccepted<S>, SocketAddr)>, Option<BacklogPlace>);
+type Waiting<S> = (Result<(Unaccepted<S>, SocketAddr)>, BacklogPlace);
+
+async fn take_place(places: Arc<Semaphore>) -> BacklogPlace {
+    places.acquire_owned().await.expect("nobody closes the semaphore")
+}
 
 /// The future that the task runs, which owns the port. tokio drops an aborted task only later, so
 /// the listener holds it too, and whichever is dropped first ends it.
@@ -101,8 +105,6 @@ impl Drop for CountedClient {
 pub(in crate::service) struct Backlog<S: Resettable> {
     waiting: mpsc::UnboundedReceiver<Waiting<S>>,
     reception: Arc<Reception>,
-    #[cfg(feature = "tonic")]
-    has_failed: bool,
     _listening: Listening,
     /// Dropping it stops the task.
     _task: JoinSet<()>,
@@ -127,14 +129,7 @@ impl<S: Resettable + Send + 'static> Backlog<S> {
         let shared = listening.clone();
         let mut task = JoinSet::new();
         task.spawn_on(poll_fn(move |context| lock(&shared.0).as_mut().poll(context)), runtime);
-        Self {
-            waiting,
-            reception,
-            #[cfg(feature = "tonic")]
-            has_failed: false,
-            _listening: listening,
-            _task: task,
-        }
+        Self { waiting, reception, _listening: listening, _task: task }
     }
 
     pub fn poll_accept(&mut self, context: &mut Context<'_>) -> Poll<Result<(S, SocketAddr)>> {
@@ -149,11 +144,11 @@ impl<S: Resettable + Send + 'static> Backlog<S> {
     /// The streams, up to the first error.
     #[cfg(feature = "tonic")]
     pub fn poll_next(&mut self, context: &mut Context<'_>) -> Poll<Option<Result<S>>> {
-        if self.has_failed {
+        if lock(&self.reception.counts).ended.is_some() {
             return Poll::Ready(None);
         }
         let accepted = std::task::ready!(self.poll_accept(context));
-        self.has_failed = accepted.is_err();
+        lock(&self.reception.counts).ended = accepted.as_ref().err().cloned();
         Poll::Ready(Some(accepted.map(|(stream, _)| stream)))
     }
 
@@ -181,9 +176,11 @@ impl<S: Resettable + Send + 'static> Arrivals<S> {
     /// Waits until there is room for another client.
     pub async fn place(&mut self) -> BacklogPlace {
         while self.count_connecting() >= MOST_CONNECTING {
-            self.make_room().await;
+            if !self.evict_oldest() {
+                sleep(PAUSE).await;
+            }
         }
-        self.places.clone().acquire_owned().await.expect("nobody closes the semaphore")
+        take_place(self.places.clone()).await
     }
 
     fn count_connecting(&mut self) -> usize {
@@ -198,17 +195,25 @@ impl<S: Resettable + Send + 'static> Arrivals<S> {
         if self.count_connecting() == 0 {
             return false;
         }
-        if self.connecting[0].0.elapsed() >= TIME_BEFORE_EVICTION {
-            if let Some((since, peer, task)) = self.connecting.pop_front() {
-                task.abort();
-                let message = format!(
-                    "the client had not finished connecting after {:.1?}, and others needed its room",
-                    since.elapsed()
-                );
-                self.reception.pass_over(Some(peer), Error::new(ErrorKind::TimedOut, message));
-            }
-        }
+        self.evict_oldest();
         sleep(PAUSE).await;
+        true
+    }
+
+    /// False if its time is not up.
+    fn evict_oldest(&mut self) -> bool {
+        let is_due =
+            self.connecting.front().is_some_and(|it| it.0.elapsed() >= TIME_BEFORE_EVICTION);
+        let Some((since, peer, task)) = is_due.then(|| self.connecting.pop_front()).flatten()
+        else {
+            return false;
+        };
+        task.abort();
+        let message = format!(
+            "the client had not finished connecting after {:.1?}, and others needed its room",
+            since.elapsed()
+        );
+        self.reception.pass_over(Some(peer), Error::new(ErrorKind::TimedOut, message));
         true
     }
 
@@ -227,11 +232,17 @@ impl<S: Resettable + Send + 'static> Arrivals<S> {
                 Ok(outcome) => (outcome, Some(place)),
                 Err(_) => {
                     drop(place);
-                    (connect.await, places.try_acquire_owned().ok())
+                    (connect.await, None)
                 }
             };
             match outcome {
-                Ok(stream) => drop(ready.send((Ok((stream, peer)), place))),
+                Ok(stream) => {
+                    let place = match place {
+                        Some(place) => place,
+                        None => take_place(places).await,
+                    };
+                    let _ = ready.send((Ok((stream, peer)), place));
+                }
                 Err(reason) => connecting.0.pass_over(Some(peer), reason),
             }
             drop(connecting);
@@ -241,6 +252,6 @@ impl<S: Resettable + Send + 'static> Arrivals<S> {
 
     /// Has `accept` give `error`.
     pub fn report(&self, place: BacklogPlace, error: Error) {
-        let _ = self.ready.send((Err(error), Some(place)));
+        let _ = self.ready.send((Err(error), place));
     }
 }

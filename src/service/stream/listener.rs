@@ -1,8 +1,9 @@
 //! Accepting streams through rdma_cm.
 
 use std::fmt;
-use std::future::poll_fn;
+use std::future::{poll_fn, ready};
 use std::net::SocketAddr;
+use std::pin::Pin;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
@@ -22,7 +23,8 @@ use crate::{Error, ErrorKind, Result};
 /// Accepts [`Stream`]s, as a `TcpListener` does.
 ///
 /// A task of its own connects up to 64 clients ahead of [`accept`](Self::accept), all at once.
-/// Slow and silent ones hold up no other. The streams on each local address share a [`Driver`].
+/// Up to 256 slow or silent ones hold up no other, and beyond that the oldest are dropped.
+/// The streams on each local address share a [`Driver`].
 /// Dropping the listener resets the clients that were not accepted yet.
 ///
 /// ```no_run
@@ -169,7 +171,12 @@ async fn listen(
         match setup {
             Ok(setup) => {
                 has_set_up = true;
-                arrivals.admit(place, peer, admit(Ok(setup), incoming, config.timeout));
+                let limit = config.timeout;
+                arrivals.admit(
+                    place,
+                    peer,
+                    async move { admit(setup.await, incoming, limit).await },
+                );
             }
             Err(error) => {
                 reject(incoming, &error);
@@ -190,23 +197,25 @@ fn is_final(error: &Error) -> bool {
     [ErrorKind::DeviceGone, ErrorKind::Forked, ErrorKind::PermissionDenied].contains(&error.kind())
 }
 
+/// What is left of a set-up for the client's own task, where a busy driver holds up nobody else.
+type RestOfSetup = Pin<Box<dyn Future<Output = Result<LinkSetup<Streaming>>> + Send>>;
+
 async fn set_up(
     admission: &Admission,
     incoming: &Incoming,
     config: &Config,
     arrivals: &Arrivals<Stream>,
-) -> Result<LinkSetup<Streaming>> {
-    let on = |driver| Streaming::set_up(driver, config);
+) -> Result<RestOfSetup> {
     match admission {
         Admission::Refuse(reason) => Err(Error::new(ErrorKind::Rejected, reason)),
-        Admission::AcceptOn(driver) => on(driver.clone()).await,
+        Admission::AcceptOn(driver) => Ok(Box::pin(Streaming::allocate(driver.clone(), config)?)),
         Admission::Accept => {
             let open = || incoming.open_device();
-            arrivals
-                .reception
-                .drivers
-                .set_up(incoming.local_addr(), Some(incoming.device_name()), open, on)
-                .await
+            let on = |driver| Streaming::set_up(driver, config);
+            let drivers = &arrivals.reception.drivers;
+            let name = Some(incoming.device_name());
+            let setup = drivers.set_up(incoming.local_addr(), name, open, on).await?;
+            Ok(Box::pin(ready(Ok(setup))))
         }
     }
 }

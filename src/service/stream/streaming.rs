@@ -43,6 +43,14 @@ pub(in crate::service) fn cq_entries(config: &Config) -> u32 {
 
 impl Streaming {
     pub async fn set_up(driver: Driver, config: &Config) -> Result<LinkSetup<Self>> {
+        Self::allocate(driver, config)?.await
+    }
+
+    /// The part of `set_up` that can meet a shortage. The rest waits for the driver's task.
+    pub fn allocate(
+        driver: Driver,
+        config: &Config,
+    ) -> Result<impl Future<Output = Result<LinkSetup<Self>>> + Send + use<>> {
         let size = check(config)?;
         let Config { recv_depth: window, send_depth, .. } = *config;
         let shape = config.qp.clone().send_depth(send_depth).recv_depth(window + RESERVE);
@@ -52,7 +60,8 @@ impl Streaming {
         let (flow, receives) = Flow::new(hello, send_depth, std::iter::from_fn(|| pool.take()));
         let streaming =
             Self { flow, is_broken: false, reader: Sleeper::Nobody, writer: Sleeper::Nobody };
-        LinkSetup::new(&driver, config, qp, receives, streaming).await
+        let config = config.clone();
+        Ok(async move { LinkSetup::new(&driver, &config, qp, receives, streaming).await })
     }
 
     /// Pending where it would block. It leaves no waker.

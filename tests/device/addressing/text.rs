@@ -26,7 +26,8 @@ fn a_device_is_taken_with_its_port() {
         ("mlx9_8,mlx9_9".into(), r#"named "mlx9_8" or "mlx9_9". The devices are"#),
         (format!("^{}", Device::names().unwrap().join(",")), "leaves out every device"),
         ("lo".into(), "lo is a network interface"),
-        (String::new(), r#"named """#),
+        (String::new(), "the name is empty"),
+        ("^all".into(), "takes no device"),
         ("mlx9_9:1".into(), r#"named "mlx9_9""#),
         ("ml\u{445}5_0".into(), r#"named "ml\u{445}5_0""#),
     ] {

@@ -125,7 +125,7 @@ fn each_vendor_error_names_its_cause_with_any_libefa() {
                 }
             });
             qp.post_send_to(0, b"x", &qp.address_handle(&qp.endpoint()).unwrap()).unwrap();
-            assert_mentions(&rig.next().result().unwrap_err(), &["On EFA", cause]);
+            assert_mentions(&rig.next().result().unwrap_err(), &[cause]);
         }
     }
 }

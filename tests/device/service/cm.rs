@@ -115,7 +115,8 @@ fn echo_runs_both_ends_or_either() {
     Process::example("echo shout").fails(&["usage"]);
     if has(Need::Cm) {
         let address = std::net::SocketAddr::from((local_ip(), 21190));
-        let mut server = Process::example(&format!("echo serve {address}"));
+        Process::example("echo say rdma://node1:1 hi").fails(&["it is a URL"]);
+        let mut server = Process::example(&format!("echo serve :{}", address.port()));
         server.until_it_says("listening");
         assert_eq!(Process::example(&format!("echo say {address} again")).succeeds(), "again\n");
     }

@@ -2,6 +2,8 @@
 
 use std::net::{Ipv4Addr, SocketAddr};
 
+use qpair::service::{Config, Listener, Stream};
+
 use crate::support::process::Process;
 use crate::support::*;
 
@@ -31,4 +33,17 @@ fn a_channel_that_began_on_tcp_finds_a_server_that_was_killed_and_returns() {
 fn so_does_one_through_rdma_cm() {
     needs!(Rc, Cm, SecondProcess);
     the_client_outlives_its_server((local_ip(), free_port()).into(), "--cm", "RDMA");
+}
+
+#[tokio::test]
+async fn a_listener_that_fails_under_tonic_keeps_its_reason() {
+    needs!(Rc, Cm);
+    let too_deep = Config::default().send_depth(1 << 24);
+    let mut listener = Listener::bind_with((local_ip(), 0), &too_deep).await.unwrap();
+    let client = Stream::connect(listener.local_addr());
+    let (_, service) = tonic_health::server::health_reporter();
+    let server = tonic::transport::Server::builder().serve_with_incoming(service, &mut listener);
+    let (served, connected) = super::soon(async { tokio::join!(server, client) }).await;
+    assert!(served.is_ok() && connected.is_err());
+    assert_mentions(&listener.snapshot().ended.unwrap(), &["16777216"]);
 }

@@ -144,3 +144,22 @@ async fn a_stream_is_accepted_from_a_listener_of_rdma_cm() {
         assert_eq!(soon(server.read_u8()).await.unwrap(), 7);
     }
 }
+
+#[tokio::test]
+async fn a_driver_that_does_not_run_holds_up_only_its_own_client() {
+    needs!(Rc, Cm);
+    let site = Site::new();
+    let idle_runtime = runtime();
+    let mut stuck = {
+        let _inside = idle_runtime.enter();
+        Driver::new(&site.pd).ok()
+    };
+    let admit = move |_: &qpair::cm::Incoming| stuck.take().map_or(Admission::Accept, Admission::AcceptOn);
+    let config = Config::default().timeout(Duration::MAX);
+    let mut listener = Listener::bind_admitting((local_ip(), 0), &config, admit).await.unwrap();
+    let _first = tokio::spawn(Stream::connect(listener.local_addr()));
+    until(|| listener.snapshot().connecting == 1).await;
+    let second = soon(Stream::connect(listener.local_addr())).await.unwrap();
+    assert_eq!(Some(soon(listener.accept()).await.unwrap().1), second.local_addr());
+    idle_runtime.shutdown_background();
+}

@@ -22,12 +22,17 @@ fn meet(client: (Fault, Config), server: Fault) -> [Option<Error>; 2] {
         runtime().block_on(async {
             let mut listener = AnyListener::bind("127.0.0.1:0").await.unwrap();
             tell.send(listener.local_addr()).unwrap();
-            let (mut stream, peer) = soon(listener.accept()).await.unwrap();
+            let (stream, peer) = soon(listener.accept()).await.unwrap();
             assert_eq!(stream.peer_addr(), Some(peer));
-            let all = read_all(&mut stream).await;
-            stream.write_all(&all).await.unwrap();
-            stream.shutdown().await.unwrap();
-            stream.why_tcp().cloned()
+            let why = stream.why_tcp().cloned();
+            if let AnyStream::Tcp { stream, .. } = &stream {
+                assert!(socket2::SockRef::from(stream).keepalive().unwrap());
+            }
+            let (mut reader, mut writer) = stream.into_split();
+            let all = read_all(&mut reader).await;
+            writer.write_all(&all).await.unwrap();
+            writer.shutdown().await.unwrap();
+            why
         })
     });
     let _fault = client.0();
@@ -122,4 +127,24 @@ async fn addresses_are_taken_as_people_paste_them() {
     soon(AnyStream::connect(pasted)).await.unwrap();
     let refused = AnyStream::connect("tcp://127.0.0.1:1").await.unwrap_err();
     assert_mentions(&refused, &["tcp://127.0.0.1:1", "it is a URL"]);
+}
+
+#[tokio::test]
+async fn slow_clients_count_against_the_backlog_too() {
+    let mut listener = AnyListener::bind("127.0.0.1:0").await.unwrap();
+    let mut clients = Vec::new();
+    for _ in 0..80 {
+        clients.push(TcpStream::connect(listener.local_addr()).await.unwrap());
+    }
+    until(|| listener.snapshot().connecting == 80).await;
+    sleep(Duration::from_millis(300)).await;
+    for client in &mut clients {
+        client.write_all(b"GET").await.unwrap();
+    }
+    until(|| listener.snapshot().waiting >= 63).await;
+    sleep(BRIEFLY).await;
+    assert!(listener.snapshot().waiting <= 64);
+    for _ in &clients {
+        soon(listener.accept()).await.unwrap();
+    }
 }

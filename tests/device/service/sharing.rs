@@ -104,22 +104,71 @@ async fn a_client_whose_unread_messages_starve_the_others_is_cut_off() {
     let _greedy = flood(greedy, 20);
     until(|| flooded.snapshot().unread.messages == 7).await;
     skip(Duration::from_secs(5)).await;
-    assert_eq!(flooded.snapshot().waits_for, [Wait::Reader]);
+    assert_eq!(flooded.snapshot().waits_for, [Wait::Reader, Wait::Buffer]);
 
     let polite = server.connect(&config).await;
+    assert_eq!(soon(flooded.closed()).await.kind(), ErrorKind::LimitExceeded);
     assert_served(&polite).await;
-    take_in_order(&flooded, 0..3).await;
-    assert_eq!(soon(flooded.recv()).await.unwrap_err().kind(), ErrorKind::LimitExceeded);
+    // As many copies as the pool has buffers, and then all of the pool but one. None is lost.
+    take_in_order(&flooded, 0..15).await;
+    assert_mentions(&soon(flooded.recv()).await.unwrap_err(), &["15 messages ahead"]);
+}
 
-    // One that has left is no different, and its reader still hears of the loss.
-    let (greedy, flooded) = server.connect(&config.recv_depth(1)).await;
-    let leaver = flood(greedy, 6).await.unwrap();
-    leaver.close().await.unwrap();
-    soon(flooded.closed()).await;
-    let unread = flood(polite.0, 2);
-    soon(unread).await.unwrap();
-    take_in_order(&flooded, 0..1).await;
-    assert_mentions(&flooded.recv().await.unwrap_err(), &["6 messages ahead"]);
+#[tokio::test]
+async fn so_is_one_whose_reader_lets_only_a_trickle_through() {
+    needs!(Rc, Srq);
+    let server = Server::on_srq(2, 4);
+    let polite = server.connect(&eager()).await;
+    let (greedy, flooded) = server.connect(&eager().recv_depth(1)).await;
+    let _greedy = flood(greedy, 1000);
+    let read_slowly = async {
+        while flooded.recv().await.is_ok() {
+            sleep(Duration::from_millis(400)).await;
+        }
+    };
+    let reason =
+        tokio::select! { biased; it = soon(flooded.closed()) => it, () = read_slowly => panic!() };
+    assert_eq!(reason.kind(), ErrorKind::LimitExceeded);
+    assert_served(&polite).await;
+}
+
+#[tokio::test]
+async fn stalled_handlers_stop_nobody_and_lose_nothing() {
+    needs!(Rc, Srq);
+    let server = Server::on_srq(2, 4);
+    let polite = server.connect(&eager()).await;
+    let mut stalled = Vec::new();
+    for count in [3, 6, 6] {
+        let (client, served) = server.connect(&eager().recv_depth(6)).await;
+        stalled.push((soon(flood(client, count)).await.unwrap(), served, count));
+        assert_served(&polite).await;
+    }
+    for (_client, served, count) in stalled {
+        take_in_order(&served, 0..count.into()).await;
+        assert!(served.snapshot().ended.is_none());
+    }
+}
+
+#[tokio::test]
+async fn what_a_client_sent_before_it_left_is_kept_unless_no_copy_can_be_made() {
+    needs!(Rc, Srq);
+    for has_memory in [true, false] {
+        let server = Server::on_srq(2, 8);
+        let (leaver, flooded) = server.connect(&eager().recv_depth(1)).await;
+        soon(flood(leaver, 7)).await.unwrap().close().await.unwrap();
+        soon(flooded.closed()).await;
+        // It registers nothing but the copies, since its own receives are the SRQ's.
+        let (here, there) = tokio::io::duplex(1024);
+        let _fault = (!has_memory).then(|| interpose::fail("ibv_reg_mr", libc::ENOMEM));
+        let config = eager();
+        let over = |end| Connection::over(&server.driver, end, &config);
+        assert_served(&tokio::try_join!(over(here), over(there)).unwrap()).await;
+        if has_memory {
+            take_in_order(&flooded, 0..7).await;
+        }
+        let reason = flooded.recv().await.unwrap_err();
+        assert_eq!(reason.to_string().contains("last 7 messages were dropped"), !has_memory);
+    }
 }
 
 #[tokio::test]

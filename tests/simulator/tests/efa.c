@@ -54,12 +54,12 @@ static struct ibv_qp *new_qp(struct ibv_pd *in, struct ibv_cq *on, enum ibv_qp_t
 
 static bool changes_numbers(void)
 {
-	return is_set("QPAIR_SIM_EFA_QP_NUMBERS", "changing");
+	return !is_other("QPAIR_SIM_EFA_QP_NUMBERS", "same");
 }
 
 static bool flushes_at_destroy(void)
 {
-	return is_set("QPAIR_SIM_EFA_FLUSH", "destroy");
+	return !is_other("QPAIR_SIM_EFA_FLUSH", "error");
 }
 
 static void new_pair(enum ibv_qp_type type, uint8_t rnr_retry)

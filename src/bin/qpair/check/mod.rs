@@ -91,7 +91,9 @@ impl Runner<'_> {
                     Ok((traffic, detail)) => (Outcome::Confirmed, traffic, detail),
                     Err(stop) => (stop.outcome, Traffic::NotTried, Some(stop.detail)),
                 };
-            let (transport, from, to) = (T::KIND.to_string(), from.to_string(), to.to_string());
+            let transport = T::KIND.to_string();
+            let from = from.to_string();
+            let to = to.to_string();
             let row = Transition { transport, from, to, outcome, traffic, detail };
             self.report.transitions.push(row);
         }

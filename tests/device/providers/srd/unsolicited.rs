@@ -81,6 +81,9 @@ fn they_share_their_cq_with_nothing_that_owns_memory() {
     assert_mentions(&create(&rig.cq, on(&counting)).unwrap_err(), &["a CQ of their own"]);
     assert_mentions(&create(&rig.cq, on(&own).recv_depth(4)).unwrap_err(), &["no receives"]);
 
+    let refused = ready(&rig, on(&own)).post_recv(0, ()).unwrap_err();
+    assert_mentions(&refused, &["`unsolicited_writes` takes no receives"]);
+
     let both = [(); 2].map(|()| create(&rig.cq, on(&own)).unwrap());
     assert_mentions(&create(&own, on(&rig.cq)).unwrap_err(), &["kept for unsolicited writes"]);
     drop(both);
@@ -113,7 +116,12 @@ fn those_of_a_dropped_queue_pair_do_not_pass_for_its_successors() {
     for life in 0..3 {
         numbers.push(b.qp.qp_num());
         write(&mut a, &target, life).unwrap();
-        drop(b.qp);
+        // A RESET leaves them in the CQ too.
+        if life == 1 {
+            drop(b.qp.into_reset().unwrap())
+        } else {
+            drop(b.qp)
+        }
         b.qp = ready(&b.rig, QpConfig::default().unsolicited_writes(&immediates));
         assert!(!numbers.contains(&b.qp.qp_num()));
         a.to_peer = a.qp.address_handle(&b.qp.endpoint()).unwrap();
