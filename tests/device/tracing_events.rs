@@ -101,7 +101,8 @@ async fn a_connection_tells_of_its_start_and_of_why_it_ended() {
     a.send(b"four").await.unwrap();
     a.close().await.unwrap();
     b.closed().await;
-    let refused = over(tokio::io::duplex(1).0).await.unwrap_err();
+    let (deserted, _) = tokio::io::duplex(1);
+    let refused = over(deserted).await.unwrap_err();
 
     let lines = lines.0.lock().unwrap().clone();
     let ours = format!(" qp_num={} ", b.snapshot().qp_num);
