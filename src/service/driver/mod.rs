@@ -12,7 +12,9 @@ use std::sync::{Arc, Mutex, Weak};
 use tokio::runtime::Handle;
 
 pub(super) use self::batch::{Done, Run};
-pub(super) use self::cache::{DriverCache, is_shortage};
+pub(super) use self::cache::DriverCache;
+#[cfg(feature = "cm")]
+pub(super) use self::cache::is_shortage;
 pub(super) use self::lane::{Lane, Tenancy};
 pub(super) use self::routes::Tenant;
 pub(super) use self::srq::SharedReceives;

@@ -251,6 +251,7 @@ impl<S: Resettable + Send + 'static> Arrivals<S> {
     }
 
     /// Has `accept` give `error`.
+    #[cfg(feature = "cm")]
     pub fn report(&self, place: BacklogPlace, error: Error) {
         let _ = self.ready.send((Err(error), place));
     }

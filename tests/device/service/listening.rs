@@ -154,7 +154,8 @@ async fn a_driver_that_does_not_run_holds_up_only_its_own_client() {
         let _inside = idle_runtime.enter();
         Driver::new(&site.pd).ok()
     };
-    let admit = move |_: &qpair::cm::Incoming| stuck.take().map_or(Admission::Accept, Admission::AcceptOn);
+    let admit =
+        move |_: &qpair::cm::Incoming| stuck.take().map_or(Admission::Accept, Admission::AcceptOn);
     let config = Config::default().timeout(Duration::MAX);
     let mut listener = Listener::bind_admitting((local_ip(), 0), &config, admit).await.unwrap();
     let _first = tokio::spawn(Stream::connect(listener.local_addr()));
