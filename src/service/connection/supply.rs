@@ -82,12 +82,20 @@ pub(super) struct Reserve {
     size: usize,
     /// How many more it may register.
     allowance: usize,
+    /// How many more calls are to find no buffer, after a registration has failed.
+    respite: u32,
     pools: Vec<Pool>,
 }
 
 impl Reserve {
     fn new(driver: &Driver, like: &Pool, allowance: usize) -> Self {
-        Self { pd: driver.pd().clone(), size: like.buffer_size(), allowance, pools: Vec::new() }
+        Self {
+            pd: driver.pd().clone(),
+            size: like.buffer_size(),
+            allowance,
+            respite: 0,
+            pools: Vec::new(),
+        }
     }
 
     pub fn has_buffers(&self) -> bool {
@@ -109,12 +117,17 @@ impl Reserve {
         self.allowance = self.allowance.max(more);
     }
 
-    /// Doubles it. After a failure it stays as it is, and the caller waits as at the limit.
+    /// Doubles it. After a failure the caller waits as at the limit, and only a later call tries again.
     fn grow(&mut self) -> Option<&Pool> {
+        const RESPITE: u32 = 50;
         let count = self.allowance.min(self.pools.iter().map(Pool::count).sum::<usize>().max(1));
-        let pool = (count > 0).then(|| self.pd.alloc_pool(count, self.size).ok()).flatten();
-        self.allowance = if pool.is_some() { self.allowance - count } else { 0 };
-        self.pools.push(pool?);
+        if count == 0 || self.respite > 0 {
+            self.respite = self.respite.saturating_sub(1);
+            return None;
+        }
+        let pool = self.pd.alloc_pool(count, self.size).inspect_err(|_| self.respite = RESPITE);
+        self.pools.push(pool.ok()?);
+        self.allowance -= count;
         self.pools.last()
     }
 }
