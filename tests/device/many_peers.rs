@@ -41,9 +41,11 @@ fn two_thousand_deep_queue_pairs_share_4096_entries_and_all_flush_at_once() {
     needs!(Rc);
     let mut rig = counting(4096);
     let (mut events, region) = (rig.device.events().unwrap(), rig.exposed(8));
-    let mut qps: Vec<_> = (0..2000).map(|_| looped(&rig, one_sided())).collect();
+    // An emulated guest takes minutes for them all.
+    let count = if facts().is_rxe() && !process::soaking() { 250 } else { 2000 };
+    let mut qps: Vec<_> = (0..count).map(|_| looped(&rig, one_sided())).collect();
     qps.iter_mut().for_each(|qp| qp.post_write(0, (), region.remote()).unwrap());
-    (0..2000).for_each(|_| _ = rig.next().result().unwrap());
+    (0..count).for_each(|_| _ = rig.next().result().unwrap());
 
     // Nobody answers these, so they wait without retrying much.
     let silent = rig.init::<Rc>(one_sided());

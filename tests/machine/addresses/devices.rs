@@ -3,6 +3,7 @@
 use qpair::*;
 
 use crate::*;
+#[cfg(feature = "cm")]
 use support::*;
 
 /// Runs the calling test in a child, with `rxe1` on 198.51.100.1 and `rxe10` on 203.0.113.1. True
