@@ -146,8 +146,18 @@ impl ResultMaker {
             arrival.len = arrival.len.saturating_sub(GRH_LEN as u32);
         }
         let len = if arrival.message == MessageKind::WriteWithImm { 0 } else { arrival.len };
-        settled.update(|entry| set_received(&mut entry.memory, len));
-        Some(self.result(settled.take(), outcome, arrival, header, None))
+        // A list is changed in its slot, so that the entry can stay in registers. A buffer is changed
+        // afterwards, since reading a whole word just after storing half of it stalls the processor.
+        settled.update(|entry| {
+            if let Memory::List(list) = &mut entry.memory {
+                SgList::set_received(list.as_mut_slice(), len);
+            }
+        });
+        let mut entry = settled.take();
+        if let Memory::Buffer(buffer) = &mut entry.memory {
+            buffer.set_received(len);
+        }
+        Some(self.result(entry, outcome, arrival, header, None))
     }
 
     /// For a request that a failed completion has settled.

@@ -39,9 +39,14 @@ pub(crate) const MULTICAST_QP: u32 = 0xff_ffff;
 #[derive(Clone)]
 pub struct AddressHandle {
     handle: Arc<ProviderAh>,
-    qp_num: u32,
-    qkey: QKey,
+    /// The Q_Key above the QP number. A clone must store them as the one word that a post loads,
+    /// or the processor stalls.
+    target: u64,
     mtu: Mtu,
+}
+
+fn target(qp_num: u32, qkey: QKey) -> u64 {
+    u64::from(qkey.get()) << 32 | u64::from(qp_num)
 }
 
 impl AddressHandle {
@@ -70,7 +75,7 @@ impl AddressHandle {
                 None => pd.device.cannot_create(Object::AddressHandle, what, errno),
             }
         })?;
-        Ok(Self { handle: Arc::new(handle), qp_num, qkey, mtu })
+        Ok(Self { handle: Arc::new(handle), target: target(qp_num, qkey), mtu })
     }
 
     /// The same path, to another queue pair at its end. It makes no call into the driver.
@@ -81,17 +86,19 @@ impl AddressHandle {
         if qp_num > MULTICAST_QP {
             return Err(Error::invalid(format!("QP number {qp_num:#x} has more than 24 bits")));
         }
-        Ok(Self { qp_num, qkey, ..self.clone() })
+        Ok(Self { target: target(qp_num, qkey), ..self.clone() })
     }
 
     /// The number of the queue pair that it leads to.
+    #[inline]
     pub fn qp_num(&self) -> u32 {
-        self.qp_num
+        self.target as u32
     }
 
     /// The Q_Key that its datagrams carry.
+    #[inline]
     pub fn qkey(&self) -> QKey {
-        self.qkey
+        QKey::from_bits((self.target >> 32) as u32)
     }
 
     /// The longest UD datagram that it takes. SRD's sends are limited by the port alone.
@@ -107,7 +114,7 @@ impl AddressHandle {
 
     #[inline]
     pub(crate) fn destination(&self) -> Destination<'_> {
-        Destination { path: &self.handle, qp_num: self.qp_num, qkey: self.qkey.get() }
+        Destination { path: &self.handle, qp_num: self.qp_num(), qkey: self.qkey().get() }
     }
 
     #[inline]
@@ -118,6 +125,6 @@ impl AddressHandle {
 
 impl fmt::Debug for AddressHandle {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "AddressHandle(to QP {}, Q_Key {}, MTU {})", self.qp_num, self.qkey, self.mtu)
+        write!(f, "AddressHandle(to QP {}, Q_Key {}, MTU {})", self.qp_num(), self.qkey(), self.mtu)
     }
 }

@@ -244,6 +244,12 @@ impl QKey {
     pub fn get(self) -> u32 {
         self.0
     }
+
+    /// For what `get` has given.
+    #[inline]
+    pub(crate) fn from_bits(bits: u32) -> Self {
+        Self(bits)
+    }
 }
 
 macro_rules! shown_in_hex {
