@@ -102,6 +102,18 @@ mod tests {
     }
 
     #[test]
+    fn the_traffic_class_loses_its_ecn_bits_only_over_udp() {
+        let class_of = |bytes: &[(usize, u8)]| {
+            let mut header = [0; GRH_LEN];
+            bytes.iter().for_each(|&(at, byte)| header[at] = byte);
+            GlobalRoute::parse(&header).traffic_class
+        };
+        assert_eq!(class_of(&[(20, 0x45), (21, 0xa7)]), 0xa4);
+        assert_eq!(class_of(&[(0, 0x6a), (1, 0x7f), (6, 17)]), 0xa4);
+        assert_eq!(class_of(&[(0, 0x6a), (1, 0x7f), (6, 0x1b)]), 0xa7);
+    }
+
+    #[test]
     fn an_ipv6_address_that_looks_like_ipv4_stays_ipv6() {
         let from: Gid = "2001:db8::4500:1".parse().unwrap();
         let mut header = [0; GRH_LEN];

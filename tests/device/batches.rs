@@ -221,3 +221,15 @@ fn waiting_for_sends_has_a_deadline_and_needs_the_right_cq() {
     a.wait_for_sends(&mut rig.cq, PATIENCE).unwrap();
     rig.succeed::<2>();
 }
+
+#[test]
+fn a_batch_leaves_no_request_that_needs_another_signal() {
+    needs!(Rc);
+    let rig = Rig::new();
+    let (mut a, _deaf) = rig.pair();
+    let mut batch = a.send_batch();
+    (0..3).for_each(|tag| batch.push(tag, Request::send(())).unwrap());
+    batch.submit().unwrap();
+    a.signal_sends().unwrap();
+    assert_eq!(a.pending_sends(), 3);
+}

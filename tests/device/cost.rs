@@ -60,7 +60,9 @@ fn a_slot_takes_80_bytes() {
         rig.cq.poll().unwrap();
         heap::live_bytes() - before
     };
-    assert_eq!(bytes_at(1024) - bytes_at(512), 2 * 512 * 80);
+    // A table that all queues share may grow during one try.
+    let least_at = |depth| (0..3).map(|_| bytes_at(depth)).min().unwrap();
+    assert_eq!(least_at(1024) - least_at(512), 2 * 512 * 80);
 }
 
 #[test]

@@ -170,6 +170,32 @@ fn an_answer_has_the_traffic_class_of_its_question() {
 }
 
 #[test]
+fn datagrams_that_wait_together_keep_their_own_senders() {
+    needs!(ReplyHandles);
+    let mut near = Rig::new();
+    let mut far = Rig::new();
+    let mut client = near.datagram(config());
+    let mut server = far.datagram(config());
+    let classes = [8, 40, 104];
+    for class in classes {
+        server.post_recv(0, ()).unwrap();
+        let path = PathOptions::default().traffic_class(class).service_level(class / 8);
+        let to = client.address_handle_with(&server.endpoint(), path).unwrap();
+        client.post_send_to(0, (), &to).unwrap();
+        near.succeed::<1>();
+    }
+    for (class, done) in classes.into_iter().zip(far.succeed::<3>()) {
+        let sender = done.sender().unwrap();
+        if facts().is_roce() {
+            assert_mentions(&format!("{sender:?}"), &[&format!("traffic_class: {class} ")]);
+        } else {
+            assert_eq!(sender.lid(), facts().port.lid);
+            assert_mentions(&format!("{sender:?}"), &[&format!("service_level: {},", class / 8)]);
+        }
+    }
+}
+
+#[test]
 fn a_receive_of_4096_bytes_takes_any_datagram_and_a_shorter_one_gets_that_advice() {
     let (mut rig, longest) = (Rig::new(), pattern(facts().mtu().min(4096)));
     let (mut a, mut b) = rig.pair_with::<Ud>(config(), config());

@@ -229,3 +229,14 @@ fn a_receive_whose_pieces_add_up_to_4_gib_takes_a_message() {
     assert_eq!(rig.succeed::<2>()[0].result().unwrap().byte_len(), 5);
     assert_eq!(region.slice(..5).unwrap().to_vec(), b"small");
 }
+
+#[test]
+fn a_list_that_has_received_nothing_comes_back_empty() {
+    needs!(Rc);
+    let mut rig = Rig::new();
+    let mut qp = rig.init::<Rc>(QpConfig::default().max_recv_sge(2));
+    qp.post_recv(0, SgList::new().with(rig.buffer(b"stale")).with(rig.buffer(b"bytes"))).unwrap();
+    let _qp = qp.into_error().unwrap();
+    let Memory::List(list) = rig.next().into_memory() else { panic!("a list was posted") };
+    assert!(list.iter().all(|piece| matches!(piece, Memory::Buffer(it) if it.is_empty())));
+}

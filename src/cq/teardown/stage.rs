@@ -158,3 +158,53 @@ impl Stage {
         step
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const PATIENCE: Duration = Duration::from_secs(2);
+
+    fn advance(stage: &mut Stage, now: Instant, flush: Flush, is_abandoned: bool) -> Option<Step> {
+        let orphans = OrphanedCompletion::ReadsFreedMemory;
+        let habits = TeardownHabits { orphans, hiding: Hiding::Never, patience: PATIENCE };
+        let mut sweeps = Sweeps::default();
+        sweeps.capacity = 8;
+        stage.advance(now, Seen { sweeps: &sweeps, flush, is_abandoned }, habits)
+    }
+
+    #[test]
+    fn a_flush_that_nothing_announces_gets_all_of_its_patience() {
+        let start = Instant::now();
+        let mut stage = Stage::stopped();
+        for waited in [Duration::ZERO, PATIENCE - Duration::from_nanos(1)] {
+            assert_eq!(advance(&mut stage, start + waited, Flush::Unknown, false), None);
+            assert_eq!(stage, Stage::Flushing { since: Some(start) });
+        }
+        assert_eq!(advance(&mut stage, start + PATIENCE, Flush::Unknown, false), None);
+        assert!(matches!(stage, Stage::Draining { .. }));
+        // No poll has swept the CQ.
+        assert_eq!(advance(&mut stage, start + 9 * PATIENCE, Flush::Ended, true), None);
+    }
+
+    #[test]
+    fn a_late_flush_that_would_crash_the_poll_is_waited_for_as_long_as_anybody_polls() {
+        let start = Instant::now();
+        let mut stage = Stage::stopped();
+        for waited in [0, 1, 9].map(|times| times * PATIENCE) {
+            assert_eq!(advance(&mut stage, start + waited, Flush::Outstanding, false), None);
+        }
+        let mut abandoned = stage;
+        assert_eq!(advance(&mut abandoned, start, Flush::Outstanding, true), Some(Step::Leak));
+        assert_eq!(advance(&mut stage, start, Flush::Ended, false), None);
+        assert!(matches!(stage, Stage::Draining { .. }));
+    }
+
+    #[test]
+    fn a_queue_pair_that_was_reset_is_drained_if_completions_may_be_left() {
+        for orphans in [OrphanedCompletion::FailsThePoll, OrphanedCompletion::ReadsFreedMemory] {
+            let habits = TeardownHabits { orphans, hiding: Hiding::Never, patience: PATIENCE };
+            assert!(habits.must_drain(false, true) && !habits.must_drain(false, false));
+        }
+    }
+}

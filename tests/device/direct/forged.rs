@@ -1,4 +1,4 @@
-//! Completions that the simulated card never writes, put into both back ends' CQs by hand.
+//! Completions that the simulated card never writes, put straight into both back ends' CQs.
 
 use qpair::*;
 

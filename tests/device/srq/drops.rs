@@ -127,3 +127,23 @@ fn one_call_does_only_a_part_of_what_many_drops_have_left() {
         left -= destroyed;
     }
 }
+
+#[test]
+fn the_last_of_a_queue_pair_and_its_cq_to_go_has_it_destroyed() {
+    needs!(Rc, Srq);
+    let rig = Rig::new();
+    let (srq, _pool) = filled::<Rc>(&rig, 1);
+    for order in orders(vec![0, 1]) {
+        let cq = rig.device.create_cq(64).unwrap();
+        // It keeps the CQ itself alive, so that only the poller's end can do this.
+        let _handle = cq.handle();
+        let qp = rig.pd.create_qp::<Rc>(&cq, QpConfig::default().srq(&srq)).unwrap();
+        let qp = qp.into_init().unwrap();
+        let itself = qp.endpoint();
+        let mut parts: [Option<Box<dyn Any>>; 2] =
+            [Some(Box::new(qp.into_rtr(&itself).unwrap())), Some(Box::new(cq))];
+        let (_spy, calls) = interpose::record();
+        order.iter().for_each(|&index| parts[index] = None);
+        assert!(calls.borrow().contains(&"ibv_destroy_qp"), "{order:?}");
+    }
+}
