@@ -21,10 +21,7 @@ async fn main() -> ExitCode {
 
 async fn run() -> Result<(), Box<dyn std::error::Error>> {
     let words: Vec<String> = std::env::args().skip(1).collect();
-    let resolve = |host: &str| {
-        let Ok(host) = host.parse::<host::Host>();
-        host.resolve(7471)
-    };
+    let resolve = |host: &str| host::Host::from(host).resolve(7471);
     match words.iter().map(String::as_str).collect::<Vec<_>>()[..] {
         [] => {
             let driver = Driver::new(&qpair::Device::open_default()?.alloc_pd()?)?;

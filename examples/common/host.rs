@@ -1,8 +1,6 @@
 //! A host as users type it on a command line. All the examples share this.
 
-use std::convert::Infallible;
 use std::net::SocketAddr;
-use std::str::FromStr;
 
 /// Whatever `qpair::socket_addrs` takes, with or without the port: `node7`, `node7:7471`, `:7471`,
 /// `192.0.2.1`, `2001:db8::1`, `[2001:db8::1]:7471` or `[fe80::1%eth0]:7471`.
@@ -27,10 +25,8 @@ impl Host {
     }
 }
 
-impl FromStr for Host {
-    type Err = Infallible;
-
-    fn from_str(text: &str) -> Result<Self, Infallible> {
-        Ok(Self(text.into()))
+impl From<&str> for Host {
+    fn from(text: &str) -> Self {
+        Self(text.into())
     }
 }

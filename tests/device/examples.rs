@@ -50,8 +50,7 @@ mod host;
 
 #[test]
 fn a_host_is_read_with_or_without_a_port() {
-    let read =
-        |text: &str| text.parse::<host::Host>().unwrap().resolve(7).map(|all| all[0].to_string());
+    let read = |text: &str| host::Host::from(text).resolve(7).map(|all| all[0].to_string());
     for (text, address) in [
         ("localhost", "127.0.0.1:7"),
         (" localhost:9\r\n", "127.0.0.1:9"),

@@ -236,17 +236,23 @@ impl Inbox {
         self.messages.drain(kept..).for_each(|message| message.discard(queues));
     }
 
+    /// How many unread messages are still in the buffers that they arrived in.
+    fn held(&self) -> usize {
+        self.messages.len() - self.evacuated
+    }
+
     pub fn held_of_srq(&self, queues: &LinkQueues) -> Option<usize> {
-        let held = self.messages.len() - self.evacuated;
+        let held = self.held();
         (self.is_on_srq() && (held > 0 || !queues.has_ended())).then_some(held)
     }
 
     /// Gives the SRQ's buffers that are free then.
     pub fn evacuate(&mut self, queues: &LinkQueues) -> Vec<Buffer> {
+        let held = self.held();
         let Supply::Srq(_, reserve) = &mut self.supply else { return Vec::new() };
         if queues.has_ended() {
             // No more can come, so the last ones need no limit.
-            reserve.allow(self.messages.len() - self.evacuated);
+            reserve.allow(held);
         }
         let copy_out = |message: &mut Message| reserve.exchange(&mut message.buffer);
         let freed = Vec::from_iter(self.messages.range_mut(self.evacuated..).map_while(copy_out));
@@ -269,7 +275,7 @@ impl Inbox {
         let message = format!(
             "the peer's last {} messages were dropped unread. They had used up the shared receives \
              of all connections, and no memory could be registered for copies. Check `ulimit -l`",
-            self.messages.len() - self.evacuated
+            self.held()
         );
         self.loss.get_or_insert(Error::new(ErrorKind::LimitExceeded, message));
         self.truncate(queues, self.evacuated);

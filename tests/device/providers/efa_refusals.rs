@@ -125,7 +125,11 @@ fn each_vendor_error_names_its_cause_with_any_libefa() {
                 }
             });
             qp.post_send_to(0, b"x", &qp.address_handle(&qp.endpoint()).unwrap()).unwrap();
-            assert_mentions(&rig.next().result().unwrap_err(), &[cause]);
+            let error = rig.next().result().unwrap_err();
+            assert_mentions(&error, &[cause]);
+            // The hints of these three statuses say it already.
+            let is_in_the_hint = status != IBV_WC_GENERAL_ERR && [0x7, 0x9, 0xa].contains(&code);
+            assert_eq!(error.to_string().contains("On EFA"), !is_in_the_hint, "{error}");
         }
     }
 }
