@@ -1,6 +1,7 @@
 //! Sleeping on completions and events.
 
 use std::os::fd::{AsFd, AsRawFd};
+use std::sync::mpsc;
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -87,6 +88,41 @@ fn threads_that_share_a_channel_lose_no_wake_up() {
     }
     needs!(CqEvents);
     for_each_transport!(check() of Rc, Ud);
+}
+
+/// Until the reader has counted the event, an arming has a stale sequence number, which mlx5 may ignore.
+#[test]
+fn a_thread_that_is_held_up_with_another_cqs_event_still_wakes_that_cq() {
+    needs!(CqEvents, Rc);
+    let mut rig = Rig::new();
+    let channel = rig.device.create_channel().unwrap();
+    let (mut ours, mut theirs) = (on_channel(&rig, &channel), on_channel(&rig, &channel));
+    let (mut a, mut b) =
+        connect(rig.init::<Rc>(QpConfig::default()), ours.init(QpConfig::default()));
+    let mut arm_and_receive = |ours: &mut Rig| {
+        ours.cq.arm().unwrap();
+        b.post_recv(0, ()).unwrap();
+        a.post_send(0, ()).unwrap();
+        rig.succeed::<1>();
+    };
+    arm_and_receive(&mut ours);
+    assert!(is_readable(&channel, PATIENCE));
+
+    let ((has_event, was_read), (hold, released)) = (mpsc::channel(), mpsc::channel::<()>());
+    let reader = thread::spawn(move || {
+        let _held_up = interpose::on_cq_event(move || {
+            has_event.send(()).unwrap();
+            released.recv().unwrap_err();
+        });
+        theirs.cq.arm().unwrap();
+    });
+    was_read.recv_timeout(PATIENCE).unwrap();
+    (0..2).for_each(|_| arm_and_receive(&mut ours));
+    ours.cq.arm().unwrap();
+    drop(hold);
+    reader.join().unwrap();
+    assert_eq!(channel.poll().unwrap(), Some(ours.cq.id()));
+    ours.succeed::<3>();
 }
 
 #[test]

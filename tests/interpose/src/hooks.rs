@@ -96,6 +96,8 @@ hooks! {
     on_post_send, run_post_send(list: &[ibv_send_wr]) -> Posting;
     /// The same for `ibv_post_recv`.
     on_post_recv, run_post_recv(list: &[ibv_recv_wr]) -> Posting;
+    /// Runs when `ibv_get_cq_event` has read an event, before the caller learns of it.
+    on_cq_event, run_cq_event() -> ();
     /// Edits what `ibv_poll_cq` brought.
     on_poll, run_poll(completions: &mut Vec<ibv_wc>) -> ();
     /// Edits a completion, knowing what its place in the caller's array held before the poll.

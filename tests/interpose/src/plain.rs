@@ -3,7 +3,7 @@
 use std::ffi::{CStr, c_int, c_void};
 use std::ptr::null_mut;
 
-use crate::hooks::enter;
+use crate::hooks::{enter, run_cq_event};
 
 /// The function `name` of the real library.
 pub(crate) fn find(name: &CStr) -> usize {
@@ -71,7 +71,6 @@ plain! { c_int, |errno| errno;
 plain! { c_int, |_| -1;
     ibv_close_device(context: P);
     ibv_get_async_event(context: P, event: P);
-    ibv_get_cq_event(channel: P, cq: P, id: P);
     rdma_create_id(channel: P, id: P, context: P, port_space: u32);
     rdma_destroy_id(id: P);
     rdma_migrate_id(id: P, channel: P);
@@ -87,4 +86,14 @@ plain! { c_int, |_| -1;
     rdma_join_multicast(id: P, address: P, context: P);
     rdma_leave_multicast(id: P, address: P);
     rdma_get_cm_event(channel: P, event: P);
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ibv_get_cq_event(channel: P, cq: P, id: P) -> c_int {
+    let call = || real!(ibv_get_cq_event(channel, cq, id) -> c_int);
+    let code = enter("ibv_get_cq_event", call).unwrap_or(-1);
+    if code == 0 {
+        run_cq_event();
+    }
+    code
 }

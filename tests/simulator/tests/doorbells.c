@@ -124,6 +124,28 @@ static void interrupt_copy(unsigned after)
 	store(8 * after, entry + after, WORDS - after);
 }
 
+/* Stands for a thread that is held up inside ibv_get_cq_event, before libmlx5 has counted the event. */
+static void *read_uncounted(void *unused)
+{
+	uint64_t event;
+	CHECK(read(channel->fd, &event, sizeof(event)) == sizeof(event));
+	return unused;
+}
+
+static void libmlx5_arms_while_an_earlier_event_is_uncounted(void)
+{
+	pthread_t other;
+
+	CHECK(!ibv_req_notify_cq(cq, 0));
+	store(0, post(), 1);
+	CHECK(!pthread_create(&other, NULL, read_uncounted, NULL) && !pthread_join(other, NULL));
+	CHECK(!ibv_req_notify_cq(cq, 0));
+	store(HALF, post(), 1);
+	if (!strcmp(getenv("QPAIR_SIM_EARLY_ARMING") ?: "", "counts"))
+		await_event();
+	CHECK(!ibv_req_notify_cq(cq, 0));
+}
+
 static void never_rung(void) { post(); pause(); }
 static void destroyed_unrung(void) { post(); ibv_destroy_qp(qp); }
 static void rung_before_record(void) { store(0, write_entry(), 1); }
@@ -151,6 +173,7 @@ static const struct {
 } cases[] = {
 	CASE(all_is_right, NULL),
 	CASE(consumer_index_is_not_kept, NULL),
+	CASE(libmlx5_arms_while_an_earlier_event_is_uncounted, NULL),
 	CASE(never_rung, "never rung"),
 	CASE(destroyed_unrung, "never rung"),
 	CASE(rung_before_record, "the record says 0"),

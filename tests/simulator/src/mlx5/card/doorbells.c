@@ -1,5 +1,6 @@
 /* The strict card: it acts on what is written to its doorbell pages, and ends the program at the
  * first write that libmlx5 would not have made. */
+#include <limits.h>
 #include <qpair_sim.h>
 
 #include "card.h"
@@ -53,6 +54,17 @@ static uint32_t big_endian_at(const uint8_t *bytes)
 	return be32toh(value);
 }
 
+/* A thread that has just read an event may not have counted it yet. It must then wake the one that arms.
+ * If an early arming counts, further events come meanwhile, and any thread may be holding one. */
+static unsigned uncounted_at_most(const struct deliveries *events)
+{
+	bool other_read_last = events->count && !pthread_equal(events->last_reader, pthread_self());
+
+	if (arming_traits.counts_while_unread && (other_read_last || events->reader_has_changed))
+		return UINT_MAX;
+	return other_read_last;
+}
+
 static void arm(const struct uar *page, const uint8_t *word)
 {
 	uint32_t request = big_endian_at(word), number = big_endian_at(word + 4);
@@ -68,10 +80,8 @@ static void arm(const struct uar *page, const uint8_t *word)
 		die("wrong arming: the doorbell of CQ %#x says %#x, and its record %#x", number, request, record);
 	if (request & ~(3u << 28 | MLX5_CQ_DB_REQ_NOT_SOL | MASK_24))
 		die("wrong arming: the doorbell of CQ %#x has unknown bits: %#x", number, request);
-	/* A thread that has just read an event may not have counted it yet. It must then wake this one. */
 	const struct deliveries *events = &cq->object.events_delivered;
-	bool may_lag = events->count && !pthread_equal(events->last_reader, pthread_self());
-	if (((events->count - (request >> 28)) & 3) > may_lag)
+	if (((events->count - (request >> 28)) & 3) > uncounted_at_most(events))
 		die("wrong arming: CQ %#x got the stale sequence number %u after %u events were read", number,
 		    request >> 28, events->count);
 	if ((request & MASK_24) != consumed)
