@@ -60,9 +60,13 @@ fn a_slot_takes_80_bytes() {
         rig.cq.poll().unwrap();
         heap::live_bytes() - before
     };
-    // A table that all queues share may grow during one try.
-    let least_at = |depth| (0..3).map(|_| bytes_at(depth)).min().unwrap();
-    assert_eq!(least_at(1024) - least_at(512), 2 * 512 * 80);
+    // During one try, a table that all queues share may grow, or let go of what another test made.
+    let median_at = |depth| {
+        let mut tries = [(); 7].map(|()| bytes_at(depth));
+        tries.sort_unstable();
+        tries[3]
+    };
+    assert_eq!(median_at(1024) - median_at(512), 2 * 512 * 80);
 }
 
 #[test]
