@@ -60,6 +60,9 @@ pub(super) struct Slab {
     stride: usize,
     count: usize,
     registrations: Vec<Registration>,
+    /// Those that it was registered in, and how.
+    pub domains: Vec<Pd>,
+    pub config: MrConfig,
     /// One bit for each piece that no buffer owns.
     free: Box<[AtomicU64]>,
     /// The word of `free` to try first.
@@ -109,6 +112,8 @@ impl Slab {
             stride,
             count,
             registrations,
+            domains: domains.iter().copied().cloned().collect(),
+            config,
             free: free.into(),
             hint: AtomicUsize::new(0),
             #[cfg(feature = "tokio")]
@@ -149,9 +154,22 @@ impl Slab {
     }
 
     pub fn take(self: &Arc<Self>) -> Option<Buffer> {
+        self.take_if(|_, _| true)
+    }
+
+    /// It takes a piece only while a later one is free, so calls that race leave the last too.
+    pub fn take_unless_last(self: &Arc<Self>) -> Option<Buffer> {
+        let has_free = |word: &AtomicU64| word.load(Relaxed) != 0;
+        self.take_if(|word, left| left != 0 || self.free[word + 1..].iter().any(has_free))
+    }
+
+    /// Takes the lowest piece of a word. `may_take` gets that word, and the bits that would be left.
+    #[inline]
+    fn take_if(self: &Arc<Self>, may_take: impl Fn(usize, u64) -> bool) -> Option<Buffer> {
         let first = self.hint.load(Relaxed);
         let index = (first..self.free.len()).chain(0..first).find_map(|word| {
-            let clear_lowest = |bits: u64| bits.checked_sub(1).map(|below| bits & below);
+            let clear_lowest =
+                |bits: u64| Some(bits & bits.checked_sub(1)?).filter(|&left| may_take(word, left));
             let bits = self.free[word].fetch_update(Acquire, Relaxed, clear_lowest).ok()?;
             Some(word * 64 + bits.trailing_zeros() as usize)
         })?;

@@ -53,17 +53,21 @@ impl Pd {
 
     /// Makes a pool of `count` buffers of `size` bytes, each aligned to 64.
     pub fn alloc_pool(&self, count: usize, size: usize) -> Result<Pool> {
+        Pool::alloc(count, size, &[self], MrConfig::default())
+    }
+}
+
+impl Pool {
+    fn alloc(count: usize, size: usize, domains: &[&Pd], config: MrConfig) -> Result<Self> {
         check_size(size)?;
         check_count(count)?;
         let stride = size.next_multiple_of(CACHE_LINE);
         let len = count.checked_mul(stride).filter(|&len| len > 0).ok_or_else(|| {
             Error::invalid(format!("cannot make a pool of {count} buffers of {size} bytes"))
         })?;
-        Ok(Pool::cut(Allocation::new(len)?, size, stride, &[self], MrConfig::default())?)
+        Ok(Self::cut(Allocation::new(len)?, size, stride, domains, config)?)
     }
-}
 
-impl Pool {
     /// Cuts `memory` into buffers of `size` bytes that can be posted in any of `domains`.
     ///
     /// This is the way to huge pages ([`Allocation::huge`]), to memory of your own, and to one
@@ -107,6 +111,14 @@ impl Pool {
         Slab::new(memory, size as u32, stride, domains, config).map(Self)
     }
 
+    /// Makes another pool, of `count` buffers that can stand in for this one's: they have the same
+    /// size and ordering, and can be posted in the same domains. The memory is that of
+    /// [`Pd::alloc_pool`].
+    pub fn alloc_similar(&self, count: usize) -> Result<Self> {
+        let config = MrConfig::default().relaxed_ordering(self.0.config.relaxed_ordering);
+        Self::alloc(count, self.buffer_size(), &Vec::from_iter(&self.0.domains), config)
+    }
+
     /// Deregisters the memory and gives it back, on this thread. No device can reach it afterwards.
     ///
     /// # Errors
@@ -119,6 +131,15 @@ impl Pool {
     /// owner left in it.
     pub fn take(&self) -> Option<Buffer> {
         self.0.take()
+    }
+
+    /// Like [`take`](Self::take), but leaves the last free buffer, also among several threads.
+    ///
+    /// Use it to post receives from a pool that replies come from too. A posted receive cannot be
+    /// taken back. So if receives had all of the pool, a program that needs a buffer to reply would
+    /// wait for the peer, which waits for the reply.
+    pub fn take_unless_last(&self) -> Option<Buffer> {
+        self.0.take_unless_last()
     }
 
     /// Like [`take`](Self::take), but waits until a buffer is free.

@@ -51,6 +51,29 @@ fn threads_never_get_the_same_piece() {
 }
 
 #[test]
+fn the_last_buffer_is_left_whichever_it_is() {
+    let pool = Rig::new().pd.alloc_pool(130, 8).unwrap();
+    for free in [&[0][..], &[129], &[5, 6], &[63, 64], &[0, 129], &[129, 70, 1]] {
+        let mut all = Vec::from_iter((0..130).map(|_| pool.take()));
+        all.sort_by_key(|buffer| buffer.as_ref().unwrap().as_ptr());
+        free.iter().for_each(|&index| all[index] = None);
+        let taken = Vec::from_iter(std::iter::from_fn(|| pool.take_unless_last()));
+        assert_eq!((taken.len(), pool.available()), (free.len() - 1, 1), "{free:?}");
+    }
+}
+
+#[test]
+fn threads_that_leave_the_last_buffer_never_hide_it() {
+    let pool = Rig::new().pd.alloc_pool(2, 8).unwrap();
+    thread::scope(|scope| {
+        for _ in 0..2 {
+            scope.spawn(|| (0..50_000).for_each(|_| drop(pool.take_unless_last())));
+        }
+        assert!((0..50_000).all(|_| pool.available() > 0));
+    });
+}
+
+#[test]
 fn one_allocation_serves_several_devices() {
     needs!(Rc);
     let mut rigs = [Rig::new(), Rig::new()];

@@ -7,7 +7,7 @@ use std::ops::Deref;
 use std::sync::Arc;
 
 use super::receivers::Receivers;
-use super::supply::{Supply, take_unless_last};
+use super::supply::Supply;
 use crate::service::driver::SharedReceives;
 use crate::service::link::{Lack, LinkQueues, Litter};
 use crate::service::{Amount, Snapshot, Wait};
@@ -155,7 +155,7 @@ impl Inbox {
         if self.evacuated > 0 {
             self.evacuated -= 1;
         } else if srq.is_short() {
-            if let Some(original) = reserve.exchange(&mut first.buffer) {
+            if let Some(original) = reserve.exchange(srq.pool(), &mut first.buffer) {
                 spared = Some((original, srq.clone()));
             } else if reserve.has_buffers() && !queues.is_settled() {
                 self.is_starved = true;
@@ -183,8 +183,9 @@ impl Inbox {
         while self.has_room(queues, unread) {
             let taken = match &mut self.supply {
                 Supply::Own(pool) => pool.take(),
-                Supply::Shared(pool, reserve) => take_unless_last(pool)
-                    .or_else(|| if queues.receives() == 0 { reserve.take() } else { None }),
+                Supply::Shared(pool, reserve) => pool
+                    .take_unless_last()
+                    .or_else(|| if queues.receives() == 0 { reserve.take(pool) } else { None }),
                 Supply::Srq(..) | Supply::Released => return,
             };
             let Some(buffer) = taken else {
@@ -195,7 +196,10 @@ impl Inbox {
             };
             queues.post_recv(buffer);
         }
-        self.is_starved = false;
+        // On an SRQ it is a receiver that waits, and only waking it ends that.
+        if !self.is_on_srq() {
+            self.is_starved = false;
+        }
     }
 
     pub fn lack(&self, queues: &LinkQueues) -> Option<Lack> {
@@ -249,12 +253,12 @@ impl Inbox {
     /// Gives the SRQ's buffers that are free then.
     pub fn evacuate(&mut self, queues: &LinkQueues) -> Vec<Buffer> {
         let held = self.held();
-        let Supply::Srq(_, reserve) = &mut self.supply else { return Vec::new() };
+        let Supply::Srq(srq, reserve) = &mut self.supply else { return Vec::new() };
         if queues.has_ended() {
             // No more can come, so the last ones need no limit.
             reserve.allow(held);
         }
-        let copy_out = |message: &mut Message| reserve.exchange(&mut message.buffer);
+        let copy_out = |message: &mut Message| reserve.exchange(srq.pool(), &mut message.buffer);
         let freed = Vec::from_iter(self.messages.range_mut(self.evacuated..).map_while(copy_out));
         self.evacuated += freed.len();
         freed
@@ -270,15 +274,25 @@ impl Inbox {
         Error::new(ErrorKind::LimitExceeded, message)
     }
 
-    /// The last resort, for an ended connection whose messages could not be evacuated.
-    pub fn give_up_held(&mut self, queues: &mut LinkQueues) {
-        let message = format!(
-            "the peer's last {} messages were dropped unread. They had used up the shared receives \
-             of all connections, and no memory could be registered for copies. Check `ulimit -l`",
-            self.held()
-        );
-        self.loss.get_or_insert(Error::new(ErrorKind::LimitExceeded, message));
+    /// The last resort, for a connection that has ended. False if it has lost nothing by that.
+    pub fn give_up_held(&mut self, queues: &mut LinkQueues) -> bool {
+        // Until it has started nothing stops its queue pair, so more would come without a limit.
+        if queues.has_started() {
+            // It may have ended since the last evacuation.
+            self.evacuate(queues).into_iter().for_each(|buffer| queues.discard(buffer.into()));
+            if self.held() == 0 {
+                return false;
+            }
+            let message = format!(
+                "the peer's last {} messages were dropped unread. They had used up the shared \
+                 receives of all connections, and no memory could be registered for copies. Check \
+                 `ulimit -l`",
+                self.held()
+            );
+            self.loss.get_or_insert(Error::new(ErrorKind::LimitExceeded, message));
+        }
         self.truncate(queues, self.evacuated);
+        true
     }
 
     /// What `recv` says at the end. Messages can be dropped after the link has its `verdict`.

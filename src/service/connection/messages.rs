@@ -112,11 +112,12 @@ impl Protocol for Messages {
     }
 
     fn cut_off(&mut self, queues: &mut LinkQueues) {
-        if queues.has_ended() {
-            self.is_deaf = true;
-            self.inbox.give_up_held(queues);
-        } else {
+        let had_ended = queues.has_ended();
+        if !had_ended {
             queues.end(self.inbox.too_far_ahead(), Certainty::Certain);
+        }
+        if had_ended || !queues.has_started() {
+            self.is_deaf |= self.inbox.give_up_held(queues);
         }
     }
 

@@ -21,7 +21,7 @@ pub use self::loans::Loan;
 use self::messages::Messages;
 pub use self::payload::{Failed, Payload};
 use self::requests::Errand;
-pub(super) use self::supply::{RETRY_PAUSE, take_unless_last};
+pub(super) use self::supply::RETRY_PAUSE;
 use super::driver::Tenant;
 use super::link::{LinkState, OwnedLink, note_failure};
 use super::{Config, Driver, Snapshot};

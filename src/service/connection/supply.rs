@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use crate::service::driver::SharedReceives;
 use crate::service::{Config, Driver};
-use crate::{Buffer, Error, ErrorKind, Pd, Pool, Result};
+use crate::{Buffer, Error, ErrorKind, Pool, Result};
 
 const DEFAULT_MESSAGE_SIZE: usize = 4 << 10;
 /// Between the looks at a pool that the program uses too, while nothing can be received.
@@ -26,7 +26,7 @@ impl Supply {
         let depth = config.recv_depth as usize;
         if let Some(srq) = driver.srq() {
             check_size(srq.pool(), config)?;
-            let reserve = Reserve::new(driver, srq.pool(), srq.pool().count().max(depth));
+            let reserve = Reserve::new(srq.pool().count().max(depth));
             return Ok((Self::Srq(srq.clone(), reserve), Vec::new()));
         }
         let Some(pool) = &config.recv_pool else {
@@ -48,11 +48,11 @@ impl Supply {
             );
             return Err(Error::new(ErrorKind::OutOfResources, message));
         }
-        let mut reserve = Reserve::new(driver, pool, 1);
+        let mut reserve = Reserve::new(1);
         if pool.available() == 0 {
-            // As in `take_unless_last`.
+            // As in `Pool::take_unless_last`.
             receives.pop();
-            receives.extend(receives.is_empty().then(|| reserve.take()).flatten());
+            receives.extend(receives.is_empty().then(|| reserve.take(pool)).flatten());
         }
         Ok((Self::Shared(pool.clone(), reserve), receives))
     }
@@ -69,17 +69,9 @@ fn check_size(pool: &Pool, config: &Config) -> Result<()> {
     Err(Error::new(ErrorKind::InvalidArgument, message))
 }
 
-/// A posted receive cannot be taken back. So if receives had all of a pool, a program that needs a
-/// buffer to reply would wait for the peer, which waits for the reply.
-pub(in crate::service) fn take_unless_last(pool: &Pool) -> Option<Buffer> {
-    // Counting the free ones would read all of a large pool's map, and could be out of date.
-    pool.take().filter(|_| pool.take().is_some())
-}
-
 /// Buffers of a connection's own, which are registered only when a shared pool has run short.
+/// They stand in for those of that pool, which each call names as `shared`.
 pub(super) struct Reserve {
-    pd: Pd,
-    size: usize,
     /// How many more it may register.
     allowance: usize,
     /// How many more calls are to find no buffer, after a registration has failed.
@@ -88,27 +80,21 @@ pub(super) struct Reserve {
 }
 
 impl Reserve {
-    fn new(driver: &Driver, like: &Pool, allowance: usize) -> Self {
-        Self {
-            pd: driver.pd().clone(),
-            size: like.buffer_size(),
-            allowance,
-            respite: 0,
-            pools: Vec::new(),
-        }
+    fn new(allowance: usize) -> Self {
+        Self { allowance, respite: 0, pools: Vec::new() }
     }
 
     pub fn has_buffers(&self) -> bool {
         !self.pools.is_empty()
     }
 
-    pub fn take(&mut self) -> Option<Buffer> {
-        self.pools.iter().find_map(Pool::take).or_else(|| self.grow()?.take())
+    pub fn take(&mut self, shared: &Pool) -> Option<Buffer> {
+        self.pools.iter().find_map(Pool::take).or_else(|| self.grow(shared)?.take())
     }
 
     /// Puts a copy in the place of `buffer`, and gives the original.
-    pub fn exchange(&mut self, buffer: &mut Buffer) -> Option<Buffer> {
-        let mut copy = self.take()?;
+    pub fn exchange(&mut self, shared: &Pool, buffer: &mut Buffer) -> Option<Buffer> {
+        let mut copy = self.take(shared)?;
         copy.set(buffer).expect("both pools have one size");
         Some(std::mem::replace(buffer, copy))
     }
@@ -118,14 +104,14 @@ impl Reserve {
     }
 
     /// Doubles it. After a failure the caller waits as at the limit, and only a later call tries again.
-    fn grow(&mut self) -> Option<&Pool> {
+    fn grow(&mut self, shared: &Pool) -> Option<&Pool> {
         const RESPITE: u32 = 50;
         let count = self.allowance.min(self.pools.iter().map(Pool::count).sum::<usize>().max(1));
         if count == 0 || self.respite > 0 {
             self.respite = self.respite.saturating_sub(1);
             return None;
         }
-        let pool = self.pd.alloc_pool(count, self.size).inspect_err(|_| self.respite = RESPITE);
+        let pool = shared.alloc_similar(count).inspect_err(|_| self.respite = RESPITE);
         self.pools.push(pool.ok()?);
         self.allowance -= count;
         self.pools.last()

@@ -129,13 +129,14 @@ impl Driver {
     /// Its counts, and a snapshot of each of its connections.
     pub fn snapshot(&self) -> DriverSnapshot {
         let lanes = lock(&self.0.lanes).clone();
+        let connected = self.0.roster.all().into_iter().filter(|tenant| tenant.has_started());
         DriverSnapshot {
             device: self.pd().device().name().into(),
             is_running: lanes.iter().all(Lane::is_running),
             cqs: lanes.iter().map(Lane::capacity).collect(),
             completions: lanes.iter().map(Lane::completions).sum(),
             srq_pending: self.srq().map(|srq| srq.pending()),
-            connections: self.0.roster.all().iter().map(|tenant| tenant.snapshot()).collect(),
+            connections: connected.map(|tenant| tenant.snapshot()).collect(),
         }
     }
 

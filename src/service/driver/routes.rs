@@ -21,6 +21,9 @@ pub(in crate::service) trait Tenant: Send + Sync {
 
     fn fail(&self, reason: Error);
 
+    /// False until it is connected. Messages can come before that.
+    fn has_started(&self) -> bool;
+
     fn snapshot(&self) -> Snapshot;
 
     /// How many of the SRQ's buffers its unread messages have; `None` if it neither has any nor can
@@ -30,7 +33,7 @@ pub(in crate::service) trait Tenant: Send + Sync {
     /// Copies those messages into memory of its own, as far as it has that.
     fn evacuate(&self);
 
-    /// Ends it. If it has ended already, this throws those messages away.
+    /// Ends it. If it has ended already or has not started, this throws away what cannot be copied.
     fn cut_off(&self);
 }
 

@@ -9,7 +9,7 @@ use tokio::time::sleep;
 
 use super::Roster;
 use super::routes::BY_QP_NUMBER;
-use crate::service::connection::{RETRY_PAUSE, take_unless_last};
+use crate::service::connection::RETRY_PAUSE;
 use crate::service::lock;
 use crate::{Error, ErrorKind, Pool, QpConfig, Result, Srq};
 
@@ -76,7 +76,7 @@ impl SharedReceives {
         let (srq, posts) = &mut *lock(&self.srq);
         while srq.pending() < self.target {
             let is_only_one = self.pool.count() == 1;
-            let taken = if is_only_one { self.pool.take() } else { take_unless_last(&self.pool) };
+            let taken = if is_only_one { self.pool.take() } else { self.pool.take_unless_last() };
             let Some(buffer) = taken else {
                 self.not_full.notify_one();
                 break;

@@ -7,7 +7,8 @@
 //! back, and the true cause is known, which may come after flushes that it caused.
 //!
 //! None of the user's code runs under the lock. Wakers wait for its release (`wakers`), and memory,
-//! whose owner has a `Drop`, is left to the supervisor as *litter*.
+//! whose owner has a `Drop`, is left to the supervisor as *litter*. While there is none, litter
+//! waits for the release too.
 
 #[cfg(feature = "cm")]
 pub(super) mod cm;
@@ -189,8 +190,10 @@ impl<P> SharedLink<P> {
             let is_ready = take(&mut deferred.is_ready);
             let has_more = !deferred.wakers.is_empty();
             deferred.is_due = has_more;
+            let litter = state.queues.take_unsupervised_litter();
             drop(state);
 
+            litter.into_iter().for_each(Litter::dispose);
             for waker in wakers.into_iter().flatten() {
                 shielded(|| waker.wake());
             }
@@ -297,6 +300,10 @@ impl<P: Protocol> Tenant for SharedLink<P> {
         self.lock().queues.end(reason, Certainty::Certain);
     }
 
+    fn has_started(&self) -> bool {
+        self.lock().queues.has_started()
+    }
+
     fn snapshot(&self) -> Snapshot {
         let mut snapshot = Snapshot {
             device: self.device.clone(),
@@ -329,13 +336,8 @@ impl<P: Protocol> Tenant for SharedLink<P> {
     }
 
     fn cut_off(&self) {
-        let litter = {
-            let LinkState { queues, protocol } = &mut *self.lock();
-            protocol.cut_off(queues);
-            // By then it has no supervisor.
-            if queues.is_settled() { queues.take_litter() } else { Vec::new() }
-        };
-        Litter::dispose(litter);
+        let LinkState { queues, protocol } = &mut *self.lock();
+        protocol.cut_off(queues);
     }
 }
 

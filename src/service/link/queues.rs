@@ -52,6 +52,8 @@ pub(in crate::service) struct LinkQueues {
     /// The oldest request in the send queue is the keepalive's.
     is_probing: bool,
     has_heard: bool,
+    /// It is connected, and its supervisor runs until it is settled.
+    has_started: bool,
     is_closing: bool,
     reason: Option<(Error, Certainty)>,
     is_settled: bool,
@@ -75,6 +77,7 @@ impl LinkQueues {
             peer_access: Access::NONE,
             is_probing: false,
             has_heard: true,
+            has_started: false,
             is_closing: false,
             reason: None,
             is_settled: false,
@@ -92,9 +95,14 @@ impl LinkQueues {
     }
 
     pub(super) fn start(&mut self, qp: Qp<Rts>, peer_access: Access) {
+        self.has_started = true;
         self.peer_access = peer_access;
         self.places_of_a_bind = qp.places_of_a_bind();
         *(if self.has_ended() { &mut self.stopped } else { &mut self.qp }) = Some(qp);
+    }
+
+    pub fn has_started(&self) -> bool {
+        self.has_started
     }
 
     /// Has the supervisor look again.
@@ -132,6 +140,11 @@ impl LinkQueues {
 
     pub(super) fn take_litter(&mut self) -> Vec<Litter> {
         take(&mut self.litter)
+    }
+
+    /// The same, if it has no supervisor to wait for.
+    pub(super) fn take_unsupervised_litter(&mut self) -> Option<Vec<Litter>> {
+        (!self.has_started || self.is_settled).then(|| self.take_litter())
     }
 
     /// The same, for the supervisor, which has an `empty` list to leave in its place.

@@ -50,6 +50,7 @@ impl<P: Protocol> LinkSetup<P> {
             qp.post_recv(tenancy.tag, buffer)?;
         }
         link.lock().queues.prepare(tenancy.tag, qp.pending_receives());
+        driver.enrol(&(link.clone() as Arc<dyn Tenant>));
         Ok(Self { qp, supervisor: Supervisor::new(link, tenancy, driver, config) })
     }
 }
@@ -66,7 +67,7 @@ pub(in crate::service) struct Established<P: Protocol> {
 impl<P: Protocol> Established<P> {
     /// `disconnect` ends when the peer has left, and dropping it tells the peer that we have.
     pub fn start(self, disconnect: impl Future<Output = Error> + Send + 'static) -> OwnedLink<P> {
-        let Self { qp, mut supervisor, peer_access, addresses, private_data } = self;
+        let Self { qp, supervisor, peer_access, addresses, private_data } = self;
         let link = supervisor.link.clone();
         addresses.into_iter().for_each(|both| _ = link.addresses.set(both));
         {
@@ -81,9 +82,7 @@ impl<P: Protocol> Established<P> {
             peer = link.peer_addr().map(tracing::field::display),
             "connected"
         );
-        supervisor.has_started = true;
         let driver = supervisor.driver.clone();
-        driver.enrol(&(link.clone() as Arc<dyn Tenant>));
         driver.runtime().spawn(supervisor.run(disconnect));
         OwnedLink { link, private_data }
     }

@@ -27,7 +27,6 @@ pub(super) struct Supervisor<P: Protocol> {
     pub driver: Driver,
     /// Without its pool, which must be free to go when the link has settled.
     pub config: Config,
-    pub has_started: bool,
 }
 
 impl<P: Protocol> Supervisor<P> {
@@ -38,7 +37,7 @@ impl<P: Protocol> Supervisor<P> {
         config: &Config,
     ) -> Self {
         let config = Config { recv_pool: None, ..config.clone() };
-        Self { link, tenancy, driver: driver.clone(), config, has_started: false }
+        Self { link, tenancy, driver: driver.clone(), config }
     }
 
     pub async fn run(self, disconnect: impl Future<Output = Error>) {
@@ -210,7 +209,7 @@ impl<P: Protocol> Drop for Supervisor<P> {
         Litter::dispose(litter);
 
         #[cfg(feature = "tracing")]
-        if self.has_started {
+        if self.link.lock().queues.has_started() {
             let last = crate::service::driver::Tenant::snapshot(&*self.link);
             crate::service::event!(
                 info,

@@ -19,7 +19,7 @@ pub use self::halves::{AnyReadHalf, AnyWriteHalf};
 use self::upgrade::Upgrade;
 use super::driver::{DriverCache, current_runtime};
 use super::link::note_failure;
-use super::stream::backlog::{Arrivals, Backlog, PAUSE, Resettable};
+use super::stream::backlog::{Arrivals, Backlog, Hurry, PAUSE, Resettable};
 use super::stream::streaming;
 use super::{Config, DriverSnapshot, ListenerSnapshot, Stream};
 use crate::{Error, ErrorKind, lookup_host};
@@ -233,7 +233,7 @@ impl Connector {
                     format!("the server did not answer over TCP within {:?}", config.timeout);
                 Error::new(ErrorKind::TimedOut, message)
             })??;
-        let offered = async { Upgrade::new(tcp, drivers, config)?.offer().await };
+        let offered = async { Upgrade::new(tcp, drivers, config, Hurry::default())?.offer().await };
         Ok(offered.await.inspect_err(note_failure)?.claim())
     }
 
@@ -311,9 +311,10 @@ async fn listen(listener: TcpListener, config: Config, mut arrivals: Arrivals<An
         match listener.accept().await {
             Ok((tcp, peer)) => {
                 let config = config.clone();
-                let answer =
-                    async move { Upgrade::new(tcp, &reception.drivers, &config)?.answer().await };
-                arrivals.admit(place, peer, answer);
+                arrivals.turn().await;
+                arrivals.admit(place, peer, |hurry| async move {
+                    Upgrade::new(tcp, &reception.drivers, &config, hurry)?.answer().await
+                });
             }
             // Mostly a lack of descriptors, which silent clients may be holding.
             Err(error) => {

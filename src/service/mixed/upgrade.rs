@@ -13,7 +13,7 @@ use tokio::time::timeout;
 use super::AnyStream;
 use crate::service::driver::DriverCache;
 use crate::service::link::{LinkSetup, hang_up};
-use crate::service::stream::backlog::Unaccepted;
+use crate::service::stream::backlog::{Hurry, Unaccepted};
 use crate::service::stream::streaming::Streaming;
 use crate::service::{Config, Stream, event};
 use crate::{Cause, Device, Error, ErrorKind, Result, Selector};
@@ -32,14 +32,20 @@ pub(super) struct Upgrade<'a> {
     addresses: (SocketAddr, SocketAddr),
     drivers: &'a DriverCache,
     config: &'a Config,
+    hurry: Hurry,
 }
 
 impl<'a> Upgrade<'a> {
-    pub fn new(tcp: TcpStream, drivers: &'a DriverCache, config: &'a Config) -> Result<Self> {
+    pub fn new(
+        tcp: TcpStream,
+        drivers: &'a DriverCache,
+        config: &'a Config,
+        hurry: Hurry,
+    ) -> Result<Self> {
         tcp.set_nodelay(true).map_err(tcp_failed)?;
         let addresses =
             (tcp.local_addr().map_err(tcp_failed)?, tcp.peer_addr().map_err(tcp_failed)?);
-        Ok(Self { tcp, addresses, drivers, config })
+        Ok(Self { tcp, addresses, drivers, config, hurry })
     }
 
     pub async fn offer(mut self) -> Result<Unaccepted<AnyStream>> {
@@ -130,6 +136,10 @@ impl<'a> Upgrade<'a> {
                     alive.map_err(|error| error.context("RDMA does not get through"))
                 }
                 Ok(why) = has_given_up => Err(why),
+                () = self.hurry.called_for() => {
+                    let why = "RDMA had not got through when other clients needed the listener's room";
+                    Err(Error::new(ErrorKind::TimedOut, why))
+                }
             };
             say(&mut writer, greeted.as_ref().err()).await.map(|()| greeted)
         };

@@ -2,7 +2,8 @@
 //!
 //! A client has one of a few *places* while it connects and while it waits to be accepted. One that
 //! is slow to connect gives its place up until it has connected, so silent clients shut nobody out.
-//! They are *evicted*, oldest first, only when there are very many or their memory is needed.
+//! They are *evicted*, oldest first, only when there are very many or their memory is needed. One that
+//! has a quicker way to finish is first told to take that.
 
 use std::collections::VecDeque;
 use std::future::{pending, poll_fn};
@@ -13,7 +14,7 @@ use std::task::{Context, Poll};
 use std::time::Duration;
 
 use tokio::runtime::Handle;
-use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc, watch};
 use tokio::task::{AbortHandle, JoinSet};
 use tokio::time::{Instant, sleep, timeout};
 
@@ -162,30 +163,52 @@ impl<S: Resettable + Send + 'static> Backlog<S> {
     }
 }
 
+/// Tells a client that others need its room.
+#[derive(Clone, Default)]
+pub(in crate::service) struct Hurry(watch::Sender<()>);
+
+impl Hurry {
+    /// While this is awaited, it ends where the client would have been evicted.
+    pub async fn called_for(&self) {
+        let _ = self.0.subscribe().changed().await;
+    }
+}
+
+struct Connecting {
+    since: Instant,
+    peer: SocketAddr,
+    task: AbortHandle,
+    hurry: Hurry,
+}
+
 /// The end of the task that listens.
 pub(in crate::service) struct Arrivals<S: Resettable> {
     pub reception: Arc<Reception>,
     places: Arc<Semaphore>,
     ready: mpsc::UnboundedSender<Waiting<S>>,
     /// Oldest first.
-    connecting: VecDeque<(Instant, SocketAddr, AbortHandle)>,
+    connecting: VecDeque<Connecting>,
     tasks: JoinSet<()>,
 }
 
 impl<S: Resettable + Send + 'static> Arrivals<S> {
-    /// Waits until there is room for another client.
-    pub async fn place(&mut self) -> BacklogPlace {
+    /// Waits until another client can be taken from the kernel.
+    pub async fn place(&self) -> BacklogPlace {
+        take_place(self.places.clone()).await
+    }
+
+    /// For a client that has come: waits until few enough others are connecting.
+    pub async fn turn(&mut self) {
         while self.count_connecting() >= MOST_CONNECTING {
             if !self.evict_oldest() {
                 sleep(PAUSE).await;
             }
         }
-        take_place(self.places.clone()).await
     }
 
     fn count_connecting(&mut self) -> usize {
         while self.tasks.try_join_next().is_some() {}
-        self.connecting.retain(|(_, _, task)| !task.is_finished());
+        self.connecting.retain(|client| !client.task.is_finished());
         self.connecting.len()
     }
 
@@ -202,12 +225,16 @@ impl<S: Resettable + Send + 'static> Arrivals<S> {
 
     /// False if its time is not up.
     fn evict_oldest(&mut self) -> bool {
-        let is_due =
-            self.connecting.front().is_some_and(|it| it.0.elapsed() >= TIME_BEFORE_EVICTION);
-        let Some((since, peer, task)) = is_due.then(|| self.connecting.pop_front()).flatten()
-        else {
+        let is_due = |client: &Connecting| client.since.elapsed() >= TIME_BEFORE_EVICTION;
+        let is_due = self.connecting.front().is_some_and(is_due);
+        let Some(client) = is_due.then(|| self.connecting.pop_front()).flatten() else {
             return false;
         };
+        if client.hurry.0.send(()).is_ok() {
+            self.connecting.push_back(Connecting { since: Instant::now(), ..client });
+            return true;
+        }
+        let Connecting { since, peer, task, .. } = client;
         task.abort();
         let message = format!(
             "the client had not finished connecting after {:.1?}, and others needed its room",
@@ -218,14 +245,20 @@ impl<S: Resettable + Send + 'static> Arrivals<S> {
     }
 
     /// Has `connect` run in a task of its own.
-    pub fn admit<F>(&mut self, place: BacklogPlace, peer: SocketAddr, connect: F)
-    where
+    pub fn admit<F>(
+        &mut self,
+        place: BacklogPlace,
+        peer: SocketAddr,
+        connect: impl FnOnce(Hurry) -> F,
+    ) where
         F: Future<Output = Result<Unaccepted<S>>> + Send + 'static,
     {
         lock(&self.reception.counts).connecting += 1;
         let connecting = CountedClient(self.reception.clone());
         let ready = self.ready.clone();
         let places = self.places.clone();
+        let hurry = Hurry::default();
+        let connect = connect(hurry.clone());
         let task = self.tasks.spawn(async move {
             let mut connect = pin!(connect);
             let (outcome, place) = match timeout(TIME_IN_A_PLACE, &mut connect).await {
@@ -247,7 +280,7 @@ impl<S: Resettable + Send + 'static> Arrivals<S> {
             }
             drop(connecting);
         });
-        self.connecting.push_back((Instant::now(), peer, task));
+        self.connecting.push_back(Connecting { since: Instant::now(), peer, task, hurry });
     }
 
     /// Has `accept` give `error`.

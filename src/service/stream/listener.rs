@@ -160,6 +160,9 @@ async fn listen(
         let peer = incoming.peer_addr();
         let failed = || Admission::Refuse("the server has failed to decide on this client".into());
         let admission = shielded(|| decide(&incoming)).unwrap_or_else(failed);
+        if !matches!(admission, Admission::Refuse(_)) {
+            arrivals.turn().await;
+        }
         let setup = loop {
             match set_up(&admission, &incoming, &config, &arrivals).await {
                 Err(error) if is_shortage(&error) && arrivals.make_room().await => {}
@@ -172,11 +175,9 @@ async fn listen(
             Ok(setup) => {
                 has_set_up = true;
                 let limit = config.timeout;
-                arrivals.admit(
-                    place,
-                    peer,
-                    async move { admit(setup.await, incoming, limit).await },
-                );
+                arrivals.admit(place, peer, |_| async move {
+                    admit(setup.await, incoming, limit).await
+                });
             }
             Err(error) => {
                 reject(incoming, &error);

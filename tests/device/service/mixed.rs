@@ -148,3 +148,33 @@ async fn slow_clients_count_against_the_backlog_too() {
         soon(listener.accept()).await.unwrap();
     }
 }
+
+/// The client's requests are lost, so only a deadline or the server's need of room ends its trial.
+#[test]
+fn a_client_whose_room_is_needed_while_it_tries_rdma_stays_on_tcp() {
+    needs!(Rc, Verbs);
+    let config = Config::default().timeout(20 * PATIENCE);
+    runtime().block_on(async {
+        let mut listener = AnyListener::bind_with("127.0.0.1:0", &config).await.unwrap();
+        let address = listener.local_addr();
+        let client = std::thread::spawn(move || {
+            let _lost = interpose::on_post_send(|_| interpose::Posting::Lose);
+            runtime().block_on(Connector::new(&config).connect(address)).unwrap().why_tcp().cloned()
+        });
+        let trying = |it: &qpair::service::DriverSnapshot| !it.connections.is_empty();
+        until(|| listener.snapshot().drivers.iter().any(trying)).await;
+        let mut silent = Vec::new();
+        for _ in 0..255 {
+            silent.push(TcpStream::connect(address).await.unwrap());
+        }
+        // Nobody has to give way while no further client is there.
+        until(|| listener.snapshot().connecting == 256).await;
+        skip(Duration::from_secs(3)).await;
+        assert_eq!((listener.snapshot().connecting, listener.snapshot().passed_over), (256, 0));
+
+        silent.push(TcpStream::connect(address).await.unwrap());
+        let stream = soon(listener.accept()).await.unwrap().0;
+        assert_mentions(stream.why_tcp().unwrap(), &["other clients needed"]);
+        assert_mentions(&client.join().unwrap().unwrap(), &["other clients needed"]);
+    });
+}

@@ -211,3 +211,110 @@ async fn replies_can_come_from_the_pool_that_receives() {
         assert!(answered.is_ok(), "at a depth of {depth}, with {buffers} buffers");
     }
 }
+
+#[tokio::test]
+async fn a_probe_does_not_leave_a_receiver_that_lacks_a_copy_asleep() {
+    needs!(Rc, Srq);
+    let server = Server::on_srq(8, 16);
+    let (client, served) = server.connect(&eager().recv_depth(1).keepalive(BRIEFLY / 150)).await;
+    let _flood = flood(client, 30);
+    let mut kept = take_in_order(&served, 0..16).await;
+    while let Ok(message) = timeout(BRIEFLY, served.recv()).await {
+        kept.push(message.unwrap());
+    }
+    let waiting = tokio::spawn(async move { served.recv().await.map(|it| number(&it)) });
+    // Other traffic has the probes complete at any moment between the receiver's tries.
+    let (here, there) = tokio::io::duplex(1024);
+    let config = Config::default();
+    let over = |end| Stream::over(&server.driver, end, &config);
+    let (mut a, mut b) = tokio::try_join!(over(here), over(there)).unwrap();
+    let _ = timeout(4 * BRIEFLY, async {
+        while a.write_u8(0).await.is_ok() && b.read_u8().await.is_ok() {}
+    })
+    .await;
+    let next = kept.len() as u64;
+    drop(kept);
+    assert_eq!(soon(waiting).await.unwrap().unwrap(), next);
+}
+
+#[tokio::test]
+async fn a_client_that_leaves_just_before_it_would_be_cut_off_loses_nothing() {
+    needs!(Rc, Srq);
+    let mut all = Vec::new();
+    for _ in 0..6 {
+        let server = Server::on_srq(4, 8);
+        let config = eager().recv_depth(1);
+        all.push((server.connect(&config).await, server.connect(&config).await));
+    }
+    for ((client, _), _) in &all {
+        flood(client.clone(), 20);
+        sleep(Duration::from_millis(2)).await;
+    }
+    // When the first is cut off, the others are a few looks behind.
+    soon(futures_util::future::select_all(all.iter().map(|it| Box::pin(it.0.1.closed())))).await;
+    all.iter().for_each(|((_, served), _)| served.abort());
+    sleep(BRIEFLY).await;
+    for ((_, served), _) in &all {
+        soon(served.closed()).await;
+        take_in_order(served, 0..served.snapshot().received.messages).await;
+    }
+}
+
+#[tokio::test]
+async fn a_client_that_floods_before_its_handshake_has_ended_stops_nobody() {
+    needs!(Rc, Srq);
+    for count in [10, 200] {
+        let server = Server::on_srq(4, 8);
+        let polite = server.connect(&eager()).await;
+        let (here, there) = tokio::io::duplex(1024);
+        let config = eager().recv_depth(1).timeout(10 * PATIENCE);
+        let (to_server, to_client) = tokio::io::duplex(1024);
+        let mut accepting = Box::pin(Connection::over(&server.driver, to_client, &config));
+        let (mut from_client, mut to_here) = tokio::io::split(there);
+        let (mut from_server, mut to_there) = tokio::io::split(to_server);
+        // The client's first frame gets through, and its last is late.
+        let relay = async {
+            let mut frame = vec![0; 8];
+            from_client.read_exact(&mut frame).await.unwrap();
+            frame.resize(8 + usize::from(u16::from_be_bytes([frame[6], frame[7]])), 0);
+            from_client.read_exact(&mut frame[8..]).await.unwrap();
+            to_there.write_all(&frame).await.unwrap();
+            tokio::io::copy(&mut from_server, &mut to_here).await
+        };
+        let client = tokio::select! {
+            client = Connection::over(&server.site.driver, here, &config) => client.unwrap(),
+            _ = relay => unreachable!(),
+            _ = &mut accepting => unreachable!(),
+        };
+        let _client = soon(flood(client, count)).await.unwrap();
+        assert_served(&polite).await;
+        assert_eq!(server.driver.snapshot().connections.len(), 1);
+
+        let served = tokio::select! {
+            served = accepting => served.unwrap(),
+            _ = tokio::io::copy(&mut from_client, &mut to_there) => unreachable!(),
+        };
+        if count == 10 {
+            take_in_order(&served, 0..10).await;
+        } else {
+            take_in_order(&served, 0..8).await;
+            assert_mentions(&soon(served.recv()).await.unwrap_err(), &["messages ahead"]);
+        }
+    }
+}
+
+#[tokio::test]
+async fn a_copy_can_be_sent_on_in_every_domain_of_the_pool() {
+    needs!(Rc, Srq);
+    let (site, back) = (Site::new(), Site::new());
+    let pool = Pool::new(Allocation::new(8 * 64).unwrap(), 64, &[&site.pd, &back.pd]).unwrap();
+    let srq = site.pd.create_srq::<Rc>(SrqConfig::new(4)).unwrap();
+    let server = Server { driver: Driver::with_srq(&site.pd, srq, &pool).unwrap(), pool, site };
+    let (client, served) = server.connect(&eager()).await;
+    let (onward, sink) = back.pair(&eager(), &eager()).await;
+    let _flood = flood(client, 10);
+    for message in take_in_order(&served, 0..10).await {
+        onward.send(message.into_buffer()).await.unwrap();
+    }
+    take_in_order(&sink, 0..10).await;
+}
