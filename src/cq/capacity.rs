@@ -32,11 +32,16 @@ struct Shares {
     leftover_bound: u64,
     /// How many queue pairs share each SRQ's reservation.
     srq_users: HashMap<SrqId, usize>,
-    /// It is for unsolicited writes alone.
-    is_dedicated: bool,
+    /// The queue pairs that have it for their unsolicited writes. One that has reached INIT counts
+    /// for good, since it may have overrun the CQ.
+    dedications: u64,
 }
 
 impl Shares {
+    fn is_dedicated(&self) -> bool {
+        self.dedications > 0
+    }
+
     fn taken(&self) -> u64 {
         self.reserved + self.leftover_bound
     }
@@ -54,7 +59,7 @@ impl Shares {
     }
 
     fn reserve(&mut self, entries: u64, capacity: u32, what: &str) -> Result<()> {
-        if self.is_dedicated {
+        if self.is_dedicated() {
             return Err(Error::invalid(format!(
                 "the CQ is kept for unsolicited writes, which can overrun it. Give {what} another"
             )));
@@ -115,39 +120,31 @@ impl Capacity {
     pub fn reserve(self: &Arc<Self>, entries: u64, what: &str) -> Result<Reservation> {
         let entries = if self.budget.is_some() { 0 } else { entries };
         lock(&self.shares).reserve(entries, self.entries(), what)?;
-        let counts = self.budget.is_none();
-        Ok(Reservation { capacity: self.clone(), entries, covered: Vec::new(), counts })
+        let purpose = if self.budget.is_some() { Purpose::Nothing } else { Purpose::Counting };
+        Ok(Reservation { capacity: self.clone(), entries, covered: Vec::new(), purpose })
     }
 
-    /// Refuses every other reservation from now on. `None` if some queue has or may take entries.
+    /// Refuses every other kind of reservation. `None` if some queue has or may take entries.
     pub fn dedicate(self: &Arc<Self>) -> Option<Reservation> {
         let mut shares = lock(&self.shares);
         let entries = self.entries();
-        shares.is_dedicated |= self.budget.is_none() && shares.has_room(entries.into(), entries);
-        let capacity = self.clone();
-        shares.is_dedicated.then(|| Reservation {
-            capacity,
-            entries: 0,
-            covered: Vec::new(),
-            counts: false,
+        let is_unused = self.budget.is_none() && shares.has_room(entries.into(), entries);
+        (is_unused || shares.is_dedicated()).then(|| {
+            shares.dedications += 1;
+            let purpose = Purpose::Dedicating;
+            Reservation { capacity: self.clone(), entries: 0, covered: Vec::new(), purpose }
         })
     }
 
     pub fn is_dedicated(&self) -> bool {
-        lock(&self.shares).is_dedicated
+        lock(&self.shares).is_dedicated()
     }
 
-    /// Keeps up to `entries` from others, for completions that may be in the CQ unseen.
+    /// Keeps `entries` from others, for completions that may be in the CQ unseen. Their requests
+    /// are still to give those entries back, so that they are free at no moment.
     pub fn withhold(self: &Arc<Self>, entries: u64) -> Withheld {
-        let mut shares = lock(&self.shares);
-        let entries = match &self.budget {
-            None => entries,
-            Some(budget) => {
-                let spare = entries.min(budget.left().into());
-                if budget.shrink(spare as u32) { spare } else { 0 }
-            }
-        };
-        shares.reserved += entries;
+        lock(&self.shares).reserved += entries;
+        self.budget.iter().for_each(|budget| budget.shrink_in_advance(entries as u32));
         Withheld { capacity: self.clone(), entries }
     }
 
@@ -179,14 +176,24 @@ pub(crate) struct Reservation {
     entries: u64,
     /// The queues whose completions those entries are for.
     covered: Vec<InFlight>,
-    /// False on a dedicated CQ, and where a budget keeps counting what a queue has left.
-    counts: bool,
+    purpose: Purpose,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Purpose {
+    /// What its queues leave behind.
+    Counting,
+    /// The CQ to unsolicited writes, of which none can have come yet.
+    Dedicating,
+    /// A budget counts what its queues leave, or the CQ is dedicated for good.
+    Nothing,
 }
 
 impl Reservation {
     pub(super) fn cover(&mut self, queue: InFlight) {
-        if self.counts {
-            self.covered.push(queue);
+        match self.purpose {
+            Purpose::Counting => self.covered.push(queue),
+            Purpose::Dedicating | Purpose::Nothing => self.purpose = Purpose::Nothing,
         }
     }
 
@@ -194,7 +201,7 @@ impl Reservation {
     pub(super) fn renew(&mut self) -> Result<()> {
         let mut shares = lock(&self.capacity.shares);
         let needed = total(&self.covered);
-        if !shares.is_dedicated && !shares.has_room(needed, self.capacity.entries()) {
+        if !shares.is_dedicated() && !shares.has_room(needed, self.capacity.entries()) {
             let message = "the CQ has no room for new requests beside those that RESET discarded. \
                 Poll it until it is empty, and try again";
             return Err(Error::new(ErrorKind::CqTooSmall, message));
@@ -208,6 +215,7 @@ impl Drop for Reservation {
     fn drop(&mut self) {
         let mut shares = lock(&self.capacity.shares);
         shares.reserved -= self.entries;
+        shares.dedications -= u64::from(self.purpose == Purpose::Dedicating);
         shares.add_leftovers(mem::take(&mut self.covered));
     }
 }
@@ -273,6 +281,31 @@ mod tests {
         assert_eq!(reservation.renew().unwrap_err().kind(), ErrorKind::CqTooSmall);
         unpolled.clear();
         reservation.renew().unwrap();
+    }
+
+    #[test]
+    fn a_dedication_lasts_only_if_a_queue_was_opened() {
+        let capacity = Capacity::new(10, false);
+        let [first, second] = [(); 2].map(|()| capacity.dedicate().unwrap());
+        drop(first);
+        assert!(capacity.reserve(1, "it").is_err());
+        drop(second);
+        drop(capacity.reserve(10, "it").unwrap());
+        capacity.dedicate().unwrap().cover(InFlight::fixed(10));
+        assert!(capacity.reserve(1, "it").is_err());
+    }
+
+    #[test]
+    fn withheld_entries_are_never_free_between_their_requests_and_the_proof() {
+        let capacity = Capacity::new(10, true);
+        let budget = capacity.budget.clone().unwrap();
+        assert!(budget.take(9));
+        let withheld = capacity.withhold(4);
+        assert!(budget.left() == 0 && !budget.take(1));
+        budget.give(4);
+        assert_eq!((budget.size(), budget.left()), (6, 1));
+        drop(withheld);
+        assert_eq!((budget.size(), budget.left()), (10, 5));
     }
 
     #[test]

@@ -22,7 +22,7 @@ impl CqHandle {
         self.0.capacity.reserve(entries, what)
     }
 
-    /// Keeps the whole CQ, for good, for completions that can overrun it.
+    /// Keeps the whole CQ for completions that can overrun it: for good, once any can have come.
     pub(crate) fn reserve_for_unsolicited_writes(&self) -> Result<Reservation> {
         let reservation = (!self.0.is_adopted).then(|| self.0.capacity.dedicate()).flatten();
         reservation.ok_or_else(|| {
@@ -143,6 +143,12 @@ impl CqMembership {
     /// The counts of the open queues, or `None` for raw ones, whose requests we do not see.
     pub fn in_flight(&self) -> Option<Vec<InFlight>> {
         self.open.iter().map(|(reader, in_flight)| reader.map(|_| in_flight.clone())).collect()
+    }
+
+    /// Whether all that was posted since INIT has had its result, as far as that can be known.
+    pub fn is_idle(&self) -> bool {
+        let is_counted = !self.is_raw && self.srq_reader.is_none();
+        is_counted && self.open.iter().all(|(_, in_flight)| in_flight.count() == 0)
     }
 
     /// After a RESET: has the poller give back what the open queues have left.

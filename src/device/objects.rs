@@ -24,7 +24,7 @@ pub(crate) enum Object {
 const KERNEL_SHARE: usize = 16;
 
 const DOOMED: &str = ". One that was dropped with requests in flight may count until its CQs \
-    have been polled past its last result";
+    have been polled past its last result, and one with unsolicited writes until their CQ is polled";
 
 const PAGES: &str = "EFA also limits the number of pages that are registered, in one region and \
     in all together. Huge pages need far fewer: see `Allocation::huge`";

@@ -1,5 +1,6 @@
 //! Type 2 memory windows.
 
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, Mutex};
 use std::{fmt, mem, ptr};
 
@@ -261,7 +262,10 @@ impl Window {
         } else if kind == RequestKind::Bind {
             (self.0.key, self.0.bound) = (self.next_key(), self.0.wanted.take());
         } else {
-            self.0.bound = None;
+            // This can drop the range's owner, in the middle of a poll. Its panic would lose the
+            // request's result, and leave its slot taken.
+            let loan = AssertUnwindSafe(self.0.bound.take());
+            let _ = catch_unwind(|| drop(loan));
         }
     }
 

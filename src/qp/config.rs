@@ -119,6 +119,9 @@ impl QpConfig {
     /// from now on only for the unsolicited writes of any number of queue pairs. Make it as large as
     /// the most immediates that your peers can have sent and you have not polled. After an overrun,
     /// drop it with its queue pairs.
+    ///
+    /// **Poll `cq` at both ends, even where no immediate comes.** A dropped queue pair is destroyed,
+    /// and gives its requests back, only then.
     #[doc(alias = "EFADV_QP_FLAGS_UNSOLICITED_WRITE_RECV")]
     pub fn unsolicited_writes(self, cq: &impl AsRef<CqHandle>) -> Self {
         Self { unsolicited_writes: true, ..self.recv_cq(cq).recv_depth(0) }

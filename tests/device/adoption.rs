@@ -67,3 +67,27 @@ fn carries_traffic<T: Link>() {
 fn a_domain_a_cq_and_a_queue_pair_are_taken_over_and_a_refusal_leaves_them_alone() {
     for_each_transport!(carries_traffic());
 }
+
+#[test]
+fn a_queue_pair_that_only_sends_is_taken_over() {
+    needs!(Rc, Verbs);
+    let mut rig = Rig::new();
+    let cap = ibv_qp_cap { max_send_wr: 32, max_send_sge: 1, ..Default::default() };
+    let cq = rig.cq.as_raw();
+    let mut attr = ibv_qp_init_attr {
+        send_cq: cq,
+        recv_cq: cq,
+        cap,
+        qp_type: IBV_QPT_RC,
+        ..Default::default()
+    };
+    // SAFETY: it is made here on live parents, and handed over once.
+    let adopted = unsafe {
+        let qp = ibv_create_qp(rig.pd.as_raw(), &mut attr);
+        AnyQp::<Rc>::from_raw(&rig.pd, &rig.cq, QpConfig::default().recv_depth(0), qp)
+    };
+    let theirs = adopted.unwrap().downcast::<Reset>().unwrap().into_init().unwrap();
+    let (mut theirs, mut ours) = connect(theirs, rig.init(QpConfig::default()));
+    assert_eq!(*theirs.post_recv(0, ()).unwrap_err().reason(), PostError::NoReceiveQueue);
+    rig.assert_delivers(&mut theirs, &mut ours);
+}

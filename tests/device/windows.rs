@@ -193,3 +193,29 @@ fn a_bind_behind_a_send_asks_no_read_of_a_peer_that_allows_none() {
     rig.succeed::<3>();
     rig.assert_delivers(&mut a, &mut b);
 }
+
+#[test]
+fn an_owner_that_panics_at_the_invalidation_loses_no_result() {
+    struct Panics(Vec<u8>);
+    impl AsRef<[u8]> for Panics {
+        fn as_ref(&self) -> &[u8] {
+            &self.0
+        }
+    }
+    impl Drop for Panics {
+        fn drop(&mut self) {
+            panic!("in an owner's drop");
+        }
+    }
+    needs!(Rc, Windows);
+    let mut rig = Rig::new();
+    let (mut a, mut b) =
+        rig.pair_with::<Rc>(QpConfig::default().send_depth(4), QpConfig::default());
+    let range = rig.pd.register_read_only_with(Panics(vec![0; 8]), MrConfig::default().lendable());
+    let window = a.alloc_window().unwrap();
+    a.post(1, Request::bind_any(window, range.unwrap(), Access::READ)).unwrap();
+    a.post(2, Request::invalidate(window_of(rig.next()))).unwrap();
+    assert_eq!(window_of(rig.next()).remote(), None);
+    assert_eq!(a.pending_sends(), 0);
+    (0..20).for_each(|_| rig.assert_delivers(&mut a, &mut b));
+}

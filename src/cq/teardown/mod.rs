@@ -168,9 +168,8 @@ fn act(
         (Step::LetGo, Remains::Stopped(stopped)) => stopped.waiter.drained(),
         (Step::Reveal, _) if witness.is_none() => *witness = make_witness(cq).ok(),
         (Step::Discard, Remains::Gone(gone)) => {
-            let unfinished = gone.unfinished();
+            gone.withheld = Some(cq.capacity.withhold(gone.unfinished()));
             router.discard(gone, cq);
-            gone.withheld = Some(cq.capacity.withhold(unfinished));
         }
         // Dropping the remains then frees the number.
         (Step::Finish, Remains::Gone(gone)) => router.discard(gone, cq),

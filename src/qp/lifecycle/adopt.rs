@@ -41,15 +41,18 @@ impl Core {
         let header = self.queues.header_sges();
         const OWN: &str = "adopted queue pair";
         check_limit("send_depth", info.send_depth, 1, OWN, cap.max_send_wr)?;
-        check_limit("recv_depth", info.recv_depth, 1, OWN, cap.max_recv_wr)?;
         check_limit("max_send_sge", info.max_send_sge, 1, OWN, cap.max_send_sge)?;
-        check_limit(
-            "max_recv_sge, with the routing header,",
-            info.max_recv_sge + header,
-            1,
-            OWN,
-            cap.max_recv_sge,
-        )?;
+        if info.recv_depth > 0 {
+            check_limit("recv_depth", info.recv_depth, 1, OWN, cap.max_recv_wr)?;
+            let pieces = info.max_recv_sge + header;
+            check_limit(
+                "max_recv_sge, with the routing header,",
+                pieces,
+                1,
+                OWN,
+                cap.max_recv_sge,
+            )?;
+        }
         self.lifecycle.configured.max_inline = info.max_inline.min(cap.max_inline_data);
         self.queues.send_limits().max_inline = self.lifecycle.configured.max_inline;
         self.lifecycle.agreed = self.lifecycle.configured;

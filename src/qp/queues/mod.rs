@@ -269,6 +269,8 @@ impl Queues {
             let last_wqe = srq_use.filter(|_| membership.cq().id() == srq_cq).map(SrqUse::last_wqe);
             let queues = match orphans {
                 OrphanedCompletion::Harmless => Some(last_wqe.as_ref().map(|_| Vec::new())?),
+                // That CQ can have nothing of it, and its owner no reason to poll.
+                OrphanedCompletion::FailsThePoll if membership.is_idle() => return None,
                 _ => membership.in_flight(),
             };
             let may_leave_orphans = orphans == OrphanedCompletion::FailsThePoll;

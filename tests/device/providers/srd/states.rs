@@ -87,3 +87,18 @@ fn dropping_a_busy_queue_pair_returns_every_buffer() {
     }
     assert_eq!(pool.available(), 16);
 }
+
+#[test]
+fn a_drop_does_not_wait_for_a_cq_on_which_it_has_nothing() {
+    needs!(Srd);
+    let [mut a, _no_receives] = ends();
+    let mut other = a.rig.device.create_cq(128).unwrap();
+    let config = || QpConfig::default().recv_cq(&other);
+    let (mut sends, mut receives) = (ready(&a.rig, config()), ready(&a.rig, config()));
+    sends.post_send_to(1, a.rig.buffer(b"stuck"), &a.to_peer).unwrap();
+    drop(sends);
+    assert_eq!(a.rig.next().tag(), 1);
+    receives.post_recv(2, a.rig.buffer(b"empty")).unwrap();
+    drop(receives);
+    assert_eq!(other.wait(PATIENCE).unwrap().tag(), 2);
+}

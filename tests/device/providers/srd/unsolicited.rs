@@ -81,6 +81,10 @@ fn they_share_their_cq_with_nothing_that_owns_memory() {
     assert_mentions(&create(&rig.cq, on(&counting)).unwrap_err(), &["a CQ of their own"]);
     assert_mentions(&create(&rig.cq, on(&own).recv_depth(4)).unwrap_err(), &["no receives"]);
 
+    // One that could not be made leaves the CQ free for a fallback.
+    create(&rig.cq, on(&own).max_inline(4000)).unwrap_err();
+    drop(create(&rig.cq, QpConfig::default().recv_cq(&own)).unwrap());
+
     let refused = ready(&rig, on(&own)).post_recv(0, ()).unwrap_err();
     assert_mentions(&refused, &["`unsolicited_writes` takes no receives"]);
 
