@@ -42,11 +42,20 @@ pub use memory::{Allocation, Buffer, Region};
 pub use qp::{Qp, QpConfig};
 pub use values::{Endpoint, RemoteSlice};
 
-// Every name of a group is at the root too.
+// Every type and trait of a group is at the root too. A function is not: `lookup_host` would
+// collide with tokio's in a program that imports all of both.
 #[doc(no_inline)]
 pub use self::{
-    addresses::*, attributes::*, completions::*, devices::*, engines::*, errors::*, regions::*,
-    requests::*, states::*, transports::*,
+    addresses::{AddressHandle, AlternatePath, Gid, GidType, PKey, PathOptions, QKey, TimedStream},
+    attributes::*,
+    completions::*,
+    devices::*,
+    engines::*,
+    errors::*,
+    regions::*,
+    requests::*,
+    states::*,
+    transports::*,
 };
 
 /// Where packets go: IP addresses as people write them, GIDs, keys, paths and address handles.

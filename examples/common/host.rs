@@ -2,7 +2,7 @@
 
 use std::net::SocketAddr;
 
-/// Whatever `qpair::socket_addrs` takes, with or without the port: `node7`, `node7:7471`, `:7471`,
+/// Whatever `socket_addrs` takes, with or without the port: `node7`, `node7:7471`, `:7471`,
 /// `192.0.2.1`, `2001:db8::1`, `[2001:db8::1]:7471` or `[fe80::1%eth0]:7471`.
 #[derive(Clone, Debug)]
 pub struct Host(String);
@@ -19,7 +19,7 @@ impl Host {
             _ => format!("{text}:{default_port}"),
         };
         let mut addresses: Vec<SocketAddr> =
-            qpair::socket_addrs(&with_port).map_err(|error| error.to_string())?;
+            qpair::addresses::socket_addrs(&with_port).map_err(|error| error.to_string())?;
         addresses.sort_by_key(SocketAddr::is_ipv6);
         Ok(addresses)
     }

@@ -74,7 +74,7 @@ impl Peer {
         control.send(Message::Open(count as u32))?;
         for nic in (0..nics.len()).cycle().take(count) {
             let lane = Lane::connect(&nics[nic], &control.0)?;
-            let local = cache.on_nic(nic).clone().into();
+            let local = cache.on_nic(nic).clone().into_opaque();
             let remote = control.receive_key()?;
             stripes.push(Stripe { lane, local, remote });
         }

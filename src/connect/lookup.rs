@@ -12,6 +12,7 @@ use crate::values::text::{Quoted, is_noise};
 /// | Text | Stands for |
 /// |---|---|
 /// | `192.0.2.1:7471`, `[2001:db8::1]:7471` | That address. |
+/// | `2001:db8::1:7471`, `:::7471` | Without brackets, the last number is the port. |
 /// | `storage1:7471` | The addresses of that host. |
 /// | `[fe80::1%eth0]:7471`, `[fe80::1]%eth0:7471` | A link-local address, by the name or the index of the interface. |
 /// | `:7471`, `*:7471` | For a listener, every address: first `[::]`, and then `0.0.0.0`. |
@@ -146,7 +147,7 @@ fn read(text: &str, given_port: Option<u16>) -> Result<(WrittenHost, u16), Strin
     if text.contains(',') {
         return Err("it is a list. Give one address".into());
     }
-    let (host, port) = split_port(text);
+    let (host, port) = split_port(text, given_port.is_none());
     let port = match (port, given_port) {
         (None, Some(port)) => port,
         (Some(port), None) => port
@@ -163,13 +164,15 @@ fn read(text: &str, given_port: Option<u16>) -> Result<(WrittenHost, u16), Strin
 
 const FORM: &str = "Write it like 192.0.2.1:7471, [2001:db8::1]:7471 or storage1:7471";
 
-fn split_port(text: &str) -> (&str, Option<&str>) {
+fn split_port(text: &str, needs_port: bool) -> (&str, Option<&str>) {
     match text.rsplit_once(':') {
         Some((_, rest)) if rest.contains(']') => (text, None),
         // The colons of an IPv6 address are its own, until a bracket or its scope has ended it.
         Some((host, port)) if !host.contains(':') || host.contains([']', '%']) => {
             (host, Some(port))
         }
+        // As std reads it, and as netstat writes it: `:::7471`.
+        Some((host, port)) if needs_port && host.parse::<Ipv6Addr>().is_ok() => (host, Some(port)),
         _ => (text, None),
     }
 }
@@ -190,6 +193,7 @@ fn read_host(host: &str) -> Result<WrittenHost, String> {
         (Ok(ip), None) => WrittenHost::Ip(ip),
         _ if host.is_empty() || host == "*" => WrittenHost::Any,
         _ if host == "0" => WrittenHost::Ip(Ipv4Addr::UNSPECIFIED.into()),
+        _ if host == "127.1" => WrittenHost::Ip(Ipv4Addr::LOCALHOST.into()),
         // The resolver would read 192.0.2.010 as 192.0.2.8, and 192.0.2 as 192.0.0.2.
         _ if is_dotted => {
             return Err("an IPv4 address has four numbers up to 255, without leading zeros".into());
@@ -219,9 +223,15 @@ mod tests {
             (":7471", "[[::]:7471, 0.0.0.0:7471]"),
             ("*:7471", "[[::]:7471, 0.0.0.0:7471]"),
             ("0:7471", "[0.0.0.0:7471]"),
+            ("127.1:7471", "[127.0.0.1:7471]"),
+            (":::7471", "[[::]:7471]"),
+            ("::ffff:192.0.2.1:7471", "[[::ffff:192.0.2.1]:7471]"),
+            ("2001:db8::1:7471", "[[2001:db8::1]:7471]"),
         ] {
             assert_eq!(format!("{:?}", socket_addrs(text).unwrap()), expected, "{text:?}");
         }
+        let whole = WrittenAddress::parse("2001:db8::1:7", Some(1)).unwrap();
+        assert_eq!(whole.host, WrittenHost::Ip("2001:db8::1:7".parse().unwrap()));
         let name = WrittenAddress::parse(" node-7.example:1\n", None).unwrap();
         assert_eq!((name.host, name.port), (WrittenHost::Name("node-7.example".into()), 1));
     }
@@ -233,7 +243,8 @@ mod tests {
             ("storage1", "no port"),
             ("7471", "or :7471 for a listener"),
             ("[2001:db8::1]", "no port"),
-            ("2001:db8::1:7471", "[2001:db8::1]:7471"),
+            ("2001:db8::1", "[2001:db8::1]:7471"),
+            ("2001:db8::1:74710", r#""74710" is no port number"#),
             ("192.0.2.1.7471", "no port"),
             ("192.0.2.1:", r#""" is no port number"#),
             ("192.0.2.1:74710", r#""74710" is no port number"#),

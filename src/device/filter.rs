@@ -156,7 +156,7 @@ fn split_entry<'e>(entry: &'e str, devices: &[String]) -> Result<(&'e str, Optio
         let message = format!("there is no RDMA device named {}. {hint}", Quoted(entry));
         Error::new(ErrorKind::NoDevice, message).and(format_args!("The devices are: {names}"))
     };
-    if let Some(hint) = fault_of_name(name) {
+    if let Some(hint) = fault_of_name(name).filter(|_| !devices.iter().any(|it| it == name)) {
         return Err(no_such_device(hint));
     }
     let is_number = |field: &&str| field.bytes().all(|byte| byte.is_ascii_digit());
@@ -200,6 +200,12 @@ mod tests {
     fn parse(text: &str, dialect: Dialect) -> Result<(DeviceFilter, [String; 4])> {
         let devices = ["mlx5_0", "mlx5_1", "mlx5_10", "rxe0"].map(String::from);
         Ok((DeviceFilter::parse(text, dialect, &devices)?, devices))
+    }
+
+    #[test]
+    fn a_device_with_an_unusual_name_takes_a_port_too() {
+        let filter = DeviceFilter::parse("nic+0:2", Either, &["nic+0".into()]).unwrap();
+        assert_eq!(filter.ports("nic+0", 2), [2]);
     }
 
     /// Each device has two ports. One that is taken whole is given without a port.

@@ -28,7 +28,7 @@ use crate::sys;
 /// # use qpair::*;
 /// # let pd = Device::open_default()?.alloc_pd()?;
 /// let host = pd.expose(Allocation::new(4096)?, Access::WRITE)?;
-/// let for_the_engine: Region<Opaque> = host.clone().into();
+/// let for_the_engine: Region<Opaque> = host.clone().into_opaque();
 /// # Ok::<(), Error>(())
 /// ```
 ///
@@ -40,10 +40,11 @@ use crate::sys;
 #[derive(Debug)]
 pub enum Opaque {}
 
-/// Both kinds have the same writers, and this one only offers less.
-impl From<Region<Exposed>> for Region<Opaque> {
-    fn from(host: Region<Exposed>) -> Self {
-        Self::from_parts(host.registration, host.offset, host.len)
+impl Region<Exposed> {
+    /// The same range as an [`Opaque`] one, so that host and device memory have one type.
+    pub fn into_opaque(self) -> Region<Opaque> {
+        // Both kinds have the same writers, and that one only offers less.
+        Region::from_parts(self.registration, self.offset, self.len)
     }
 }
 

@@ -92,7 +92,7 @@ fn writes_and_page_lists_land_before_their_immediates() {
     a.qp.wait_for_sends(&mut a.rig.cq, PATIENCE).unwrap();
     assert_eq!((a.qp.pending_sends(), b.next_imm()), (0, Some(33)));
     let pages = [Page::new(0, 5, 1), Page::new(2, 3, 2)];
-    a.qp.write_pages_with_imm(4, Region::<Opaque>::from(source), at(0), &pages, 44).unwrap();
+    a.qp.write_pages_with_imm(4, source.into_opaque(), at(0), &pages, 44).unwrap();
     a.rig.succeed::<4>();
     assert_eq!((b.next_imm(), target.to_vec()), (Some(44), b"1f3cda".to_vec()));
 }

@@ -110,8 +110,15 @@ pub(super) fn why_swallowed() -> Option<Error> {
     let closed = || {
         let listed = Device::names().ok()?;
         let failures = listed.iter().filter_map(|name| Device::open_any_state(name).err());
-        let forbidden = failures.filter(|error| error.kind() == ErrorKind::PermissionDenied);
-        let reasons = forbidden.chain(unlisted::explain(&listed, |_| true)).reduce(Error::and)?;
+        let failures = Vec::from_iter(failures);
+        let has_open_device = failures.len() < listed.len();
+        let forbidden = failures.into_iter().filter(|it| it.kind() == ErrorKind::PermissionDenied);
+        let mut reasons =
+            forbidden.chain(unlisted::explain(&listed, |_| true)).reduce(Error::and)?;
+        if has_open_device {
+            // `PermissionDenied` is final for a listener, and other clients can still get in.
+            reasons = Error::new(ErrorKind::NoDevice, reasons.to_string());
+        }
         Some(reasons.context(format_args!(
             "cannot {TAKE_REQUEST}, which may have come in on a device that is closed to us"
         )))

@@ -22,7 +22,7 @@ pub(in crate::service) async fn try_routes<T, F: Future<Output = Result<T>>>(
 ) -> Result<T> {
     let mut unreachable = None;
     let mut failed = None;
-    for address in crate::lookup_host(peer, timeout).await? {
+    for address in crate::addresses::lookup_host(peer, timeout).await? {
         match async { Route::resolve(address, timeout)?.await }.await {
             Err(error) => unreachable = Some(error),
             Ok(route) => match attempt(route).await {

@@ -22,7 +22,8 @@ use super::link::note_failure;
 use super::stream::backlog::{Arrivals, Backlog, Hurry, PAUSE, Resettable};
 use super::stream::streaming;
 use super::{Config, DriverSnapshot, ListenerSnapshot, Stream};
-use crate::{Error, ErrorKind, lookup_host};
+use crate::addresses::lookup_host;
+use crate::{Error, ErrorKind};
 
 /// A byte stream that has connected over TCP, and has moved to RDMA if both ends could.
 ///
@@ -260,7 +261,7 @@ pub struct AnyListener {
 }
 
 impl AnyListener {
-    /// Listens as a `TcpListener` does. It takes [addresses as people write them](crate::socket_addrs).
+    /// Listens as a `TcpListener` does. It takes [addresses as people write them](crate::addresses::socket_addrs).
     pub async fn bind(local: impl ToSocketAddrs) -> io::Result<Self> {
         Self::bind_with(local, &Config::default()).await
     }

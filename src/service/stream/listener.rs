@@ -95,7 +95,7 @@ impl Listener {
     ) -> Result<Self> {
         let runtime = current_runtime()?;
         streaming::check(config)?;
-        let addresses = crate::lookup_host(local, config.timeout).await?;
+        let addresses = crate::addresses::lookup_host(local, config.timeout).await?;
         let bind = |address: &SocketAddr| cm::Listener::bind(*address);
         let listener = bind(&addresses[0])
             .or_else(|error| addresses[1..].iter().find_map(|it| bind(it).ok()).ok_or(error))?;

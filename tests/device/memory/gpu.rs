@@ -183,13 +183,16 @@ fn host_and_device_memory_pass_as_one_type() {
     let [gpu, _] = untouchable([&rig.pd, &rig.pd], ());
     let host = rig.exposed(16);
     host.write(0, b"there and back").unwrap();
-    let stops: [Region<DmaBuf>; 3] =
-        [host.slice(..5).unwrap().into(), gpu.slice(..5).unwrap(), host.slice(6..).unwrap().into()];
+    let stops: [Region<DmaBuf>; 3] = [
+        host.slice(..5).unwrap().into_opaque(),
+        gpu.slice(..5).unwrap(),
+        host.slice(6..).unwrap().into_opaque(),
+    ];
     for hop in stops.windows(2) {
         a.post_write(0, hop[0].clone(), hop[1].remote()).unwrap();
         rig.succeed::<1>();
     }
     assert_eq!(&host.to_vec()[..11], b"there there");
     drop(stops);
-    assert_eq!(&Region::<Opaque>::from(host).deregister().unwrap()[..5], b"there");
+    assert_eq!(&host.into_opaque().deregister().unwrap()[..5], b"there");
 }

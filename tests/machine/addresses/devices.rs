@@ -103,3 +103,23 @@ fn the_missing_file_of_one_device_is_named_by_every_way_to_that_device() {
     let _client = process::Process::spawn(client.args(["-m", "sh", "-ec", &call]), b"");
     assert_mentions(&listener.wait(PATIENCE).unwrap_err(), &["take a connection request", &file]);
 }
+
+#[cfg(feature = "cm")]
+#[test]
+fn a_call_to_a_closed_device_does_not_end_a_listener_that_has_others() {
+    if !with_three_devices() {
+        return;
+    }
+    let file = sh("dirname $(grep -lx rxe1 /sys/class/infiniband_verbs/*/ibdev) | xargs basename");
+    sh(&format!("cd /dev/infiniband; chmod 666 *; chmod 600 {file}"));
+    let calls = "until rdma resource show cm_id | grep -q LISTEN; do sleep 0.2; done
+        rping -c -a 198.51.100.1 -p 7475 -C 1; exec rping -c -a 192.0.2.1 -p 7475 -C 1";
+    let _client = process::Process::spawn(Command::new("sh").args(["-c", calls]), b"");
+    // SAFETY: it changes only the credentials of this process, which is the test's own child.
+    unsafe { libc::seteuid(65534) };
+    let mut listener = qpair::cm::Listener::<Rc>::bind(([0; 4], 7475).into()).unwrap();
+    let error = listener.wait(2 * PATIENCE).unwrap_err();
+    assert_eq!(error.kind(), ErrorKind::NoDevice, "{error}");
+    assert_mentions(&error, &["take a connection request", file.trim()]);
+    assert_eq!(listener.wait(2 * PATIENCE).unwrap().device_name(), "rxe0");
+}
