@@ -247,7 +247,9 @@ impl Inbox {
 
     pub fn held_of_srq(&self, queues: &LinkQueues) -> Option<usize> {
         let held = self.held();
-        (self.is_on_srq() && (held > 0 || !queues.has_ended())).then_some(held)
+        // One that is still connecting may be no client at all, and nobody is cut off for its sake.
+        let is_live = queues.has_started() && !queues.has_ended();
+        (self.is_on_srq() && (held > 0 || is_live)).then_some(held)
     }
 
     /// Gives the SRQ's buffers that are free then.
@@ -276,21 +278,24 @@ impl Inbox {
 
     /// The last resort, for a connection that has ended. False if it has lost nothing by that.
     pub fn give_up_held(&mut self, queues: &mut LinkQueues) -> bool {
-        // Until it has started nothing stops its queue pair, so more would come without a limit.
-        if queues.has_started() {
+        let why = if queues.has_started() {
             // It may have ended since the last evacuation.
             self.evacuate(queues).into_iter().for_each(|buffer| queues.discard(buffer.into()));
-            if self.held() == 0 {
-                return false;
-            }
-            let message = format!(
-                "the peer's last {} messages were dropped unread. They had used up the shared \
-                 receives of all connections, and no memory could be registered for copies. Check \
-                 `ulimit -l`",
-                self.held()
-            );
-            self.loss.get_or_insert(Error::new(ErrorKind::LimitExceeded, message));
+            "and no memory could be registered for copies. Check `ulimit -l`"
+        } else {
+            // Nothing stops its queue pair yet, so more would come without a limit.
+            "before this side had finished connecting. Any later ones were dropped too. Have the \
+             peer wait for a first reply"
+        };
+        if self.held() == 0 {
+            return false;
         }
+        let message = format!(
+            "the peer's last {} messages were dropped unread. They had used up the shared receives \
+             of all connections, {why}",
+            self.held()
+        );
+        self.loss.get_or_insert(Error::new(ErrorKind::LimitExceeded, message));
         self.truncate(queues, self.evacuated);
         true
     }

@@ -78,7 +78,7 @@ impl Driver {
     /// - Further unread messages can use the pool up. All peers then go at the pace of their reader,
     ///   since an SRQ cannot hold back one alone. If that is below about ten messages a second while
     ///   there are other connections, the one with the most of the pool is disconnected. What had
-    ///   arrived can still be read.
+    ///   arrived can still be read, or the last error of `recv` says what was dropped.
     /// - The last free buffer is never posted, so replies can come from the same pool.
     ///
     /// # Errors

@@ -26,8 +26,8 @@ pub(in crate::service) trait Tenant: Send + Sync {
 
     fn snapshot(&self) -> Snapshot;
 
-    /// How many of the SRQ's buffers its unread messages have; `None` if it neither has any nor can
-    /// get more.
+    /// How many of the SRQ's buffers its unread messages have; `None` if it has none, and is
+    /// not connected either.
     fn held_of_srq(&self) -> Option<usize>;
 
     /// Copies those messages into memory of its own, as far as it has that.

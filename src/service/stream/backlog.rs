@@ -223,7 +223,7 @@ impl<S: Resettable + Send + 'static> Arrivals<S> {
         true
     }
 
-    /// False if its time is not up.
+    /// False if its time is not up, or it was only told to hurry.
     fn evict_oldest(&mut self) -> bool {
         let is_due = |client: &Connecting| client.since.elapsed() >= TIME_BEFORE_EVICTION;
         let is_due = self.connecting.front().is_some_and(is_due);
@@ -232,7 +232,7 @@ impl<S: Resettable + Send + 'static> Arrivals<S> {
         };
         if client.hurry.0.send(()).is_ok() {
             self.connecting.push_back(Connecting { since: Instant::now(), ..client });
-            return true;
+            return false;
         }
         let Connecting { since, peer, task, .. } = client;
         task.abort();

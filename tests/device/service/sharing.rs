@@ -99,7 +99,11 @@ async fn a_client_whose_unread_messages_starve_the_others_is_cut_off() {
     needs!(Rc, Srq);
     let server = Server::on_srq(2, 8);
     let config = eager().recv_depth(3);
-    // Alone, it is only held back.
+    // Alone, it is only held back. A socket that says nothing is no company.
+    let (_silent, socket) = tokio::io::duplex(1024);
+    let patient = config.clone().timeout(10 * PATIENCE);
+    let mut connecting = Box::pin(Connection::over(&server.driver, socket, &patient));
+    assert_pending(&mut connecting).await;
     let (greedy, flooded) = server.connect(&config).await;
     let _greedy = flood(greedy, 20);
     until(|| flooded.snapshot().unread.messages == 7).await;
@@ -298,7 +302,8 @@ async fn a_client_that_floods_before_its_handshake_has_ended_stops_nobody() {
             take_in_order(&served, 0..10).await;
         } else {
             take_in_order(&served, 0..8).await;
-            assert_mentions(&soon(served.recv()).await.unwrap_err(), &["messages ahead"]);
+            let loss = soon(served.recv()).await.unwrap_err();
+            assert_mentions(&loss, &["last 7 messages were dropped", "had finished connecting"]);
         }
     }
 }
