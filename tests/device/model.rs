@@ -206,13 +206,10 @@ fn assert_agrees(qp: &AnyQp) {
         AnyQp::Errored(qp) => (qp.as_raw(), IBV_QPS_ERR),
         _ => return assert_eq!(qp.state(), QpState::Unknown),
     };
-    let (mut attr, mut init) = Default::default();
-    // SAFETY: the QP is alive, and only this thread uses it.
-    assert_eq!(unsafe { ibv_query_qp(raw.cast(), &mut attr, IBV_QP_STATE as i32, &mut init) }, 0);
+    let state = crate::states::raw_state(raw);
     assert!(
-        attr.qp_state == typed || (attr.qp_state == IBV_QPS_ERR && typed >= IBV_QPS_RTR),
-        "{qp:?} is in {}",
-        attr.qp_state
+        state == typed || (state == IBV_QPS_ERR && typed >= IBV_QPS_RTR),
+        "{qp:?} is in {state}"
     );
 }
 

@@ -235,6 +235,23 @@ fn a_drain_that_never_ends_has_a_deadline_and_blocks_resuming() {
     for_each_transport!(check() of Rc, Ud);
 }
 
+/// What the device reports, without qpair's learning of it. The queue pair must be alive.
+pub fn raw_state(qp: *mut ffi::ibv_qp) -> u32 {
+    let (mut attr, mut init) = Default::default();
+    let mask = interpose::c::IBV_QP_STATE as i32;
+    // SAFETY: the QP is alive, and only this thread uses it.
+    assert_eq!(unsafe { interpose::c::ibv_query_qp(qp.cast(), &mut attr, mask, &mut init) }, 0);
+    attr.qp_state
+}
+
+/// rxe gives a failed completion first, and enters ERR afterwards.
+pub fn await_error_state(qp: *mut ffi::ibv_qp) {
+    process::eventually(|| match raw_state(qp) {
+        interpose::c::IBV_QPS_ERR => Ok(()),
+        state => Err(format!("it is still in the state {state}")),
+    });
+}
+
 #[test]
 fn refresh_sees_a_state_that_the_hardware_left() {
     needs!(Rc);
@@ -243,6 +260,7 @@ fn refresh_sees_a_state_that_the_hardware_left() {
     let wrong_key = RemoteSlice::new(4096, 64, 0xbad00, Access::WRITE).unwrap();
     a.post_write(1, b"x", wrong_key).unwrap();
     assert_eq!(status(&rig.next()), Status::RemoteAccess);
+    await_error_state(a.as_raw());
     assert_eq!(a.refresh().state(), QpState::Errored);
 }
 

@@ -2,12 +2,16 @@
 
 use std::cell::Cell;
 use std::fmt::{Debug, Write};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, Mutex, OnceLock};
 
+use tracing::level_filters::LevelFilter;
 use tracing::span::{Attributes, Id, Record};
 
 use crate::support::*;
 
+static IS_INSTALLED: AtomicBool = AtomicBool::new(false);
 thread_local!(static PANICS: Cell<bool> = const { Cell::new(false) });
 
 #[derive(Clone, Default)]
@@ -27,6 +31,11 @@ impl tracing::Subscriber for Lines {
         true
     }
 
+    /// An event that is first met before it is installed would stay disabled.
+    fn max_level_hint(&self) -> Option<LevelFilter> {
+        Some(if IS_INSTALLED.load(SeqCst) { LevelFilter::TRACE } else { LevelFilter::OFF })
+    }
+
     fn new_span(&self, _: &Attributes<'_>) -> Id {
         Id::from_u64(1)
     }
@@ -43,6 +52,8 @@ fn subscribe() -> &'static Lines {
     LINES.get_or_init(|| {
         let lines = Lines::default();
         tracing::subscriber::set_global_default(lines.clone()).unwrap();
+        IS_INSTALLED.store(true, SeqCst);
+        tracing::callsite::rebuild_interest_cache();
         lines
     })
 }

@@ -152,6 +152,7 @@ fn a_field_learns_in_place_that_its_queue_pair_has_failed() {
     field.as_state::<Rts>().unwrap().post_write(7, b"lost", gone).unwrap();
     let failure = rig.next().result().unwrap_err();
     assert_eq!((failure.tag(), failure.qp_num()), (7, field.qp_num()));
+    crate::states::await_error_state(field.as_state::<Rts>().unwrap().as_raw());
     assert_eq!([field.state(), field.update_state()], [QpState::Rts, QpState::Errored]);
     assert!(field.as_state::<Errored>().is_ok());
 }

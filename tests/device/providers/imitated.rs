@@ -36,7 +36,10 @@ fn a_request_that_irdma_stranded_comes_back_at_reset_or_drop() {
         peer.next().result().unwrap_err();
 
         // The queue pair has failed, and no poll has told qpair yet.
+        // rxe may not have finished its flush, so the loss is made certain.
+        let stranded = interpose::on_post_recv(|_| interpose::Posting::Lose);
         a.post_recv(2, rig.pd.alloc(8).unwrap()).unwrap();
+        drop(stranded);
         assert!(!status(&rig.next()).is_flush());
         let a = a.into_error().unwrap();
         rig.assert_quiet();

@@ -115,8 +115,10 @@ async fn a_server_that_does_not_negotiate_is_an_error() {
     };
     let (refused, _tcp) = tokio::join!(AnyStream::connect(address), server);
     assert_mentions(&refused.unwrap_err(), &["HTTP/1.1", "`AnyListener`"]);
-    drop(listener);
-    let nobody = AnyStream::connect(address).await.unwrap_err();
+    // A listener that is dropped can live on in the child of another test.
+    let deaf = tokio::net::TcpSocket::new_v4().unwrap();
+    deaf.bind("127.0.0.1:0".parse().unwrap()).unwrap();
+    let nobody = AnyStream::connect(deaf.local_addr().unwrap()).await.unwrap_err();
     assert_eq!(nobody.kind(), std::io::ErrorKind::ConnectionRefused);
 }
 

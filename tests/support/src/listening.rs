@@ -54,7 +54,10 @@ pub(crate) fn claims_on_card(pid: &str, kind: &str) -> usize {
     let Ok(file) = crate::probe::simulated_fabric().unwrap().join(name).metadata() else {
         return 0;
     };
-    let locks = std::fs::read_to_string("/proc/locks").unwrap();
-    let marks = [format!(" {pid} "), format!(":{} ", file.ino())];
-    locks.lines().filter(|line| marks.iter().all(|mark| line.contains(mark))).count()
+    // `/proc/locks` is read in pieces, which overlap while other processes take locks.
+    let descriptors = std::fs::read_dir(format!("/proc/{pid}/fdinfo")).into_iter().flatten();
+    let infos = descriptors.flatten().flat_map(|entry| std::fs::read_to_string(entry.path()));
+    let mark = format!(":{} ", file.ino());
+    let is_claim = |line: &&str| line.starts_with("lock:") && line.contains(&mark);
+    infos.map(|info| info.lines().filter(is_claim).count()).sum()
 }
