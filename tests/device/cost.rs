@@ -54,19 +54,19 @@ fn no_request_allocates() {
 #[test]
 fn a_slot_takes_80_bytes() {
     needs!(Rc);
+    // All queues of a process share a table, which grows by what other tests have in it.
+    if !process::is_rerun() {
+        return process::rerun(|alone| alone);
+    }
     let bytes_at = |depth| {
         let (mut rig, before) = (Rig::with_capacity(4096), heap::live_bytes());
         let _qp = rig.init::<Rc>(QpConfig::default().send_depth(depth).recv_depth(depth));
         rig.cq.poll().unwrap();
         heap::live_bytes() - before
     };
-    // During one try, a table that all queues share may grow, or let go of what another test made.
-    let median_at = |depth| {
-        let mut tries = [(); 7].map(|()| bytes_at(depth));
-        tries.sort_unstable();
-        tries[3]
-    };
-    assert_eq!(median_at(1024) - median_at(512), 2 * 512 * 80);
+    // The first queue pair pays for that table.
+    bytes_at(1);
+    assert_eq!(bytes_at(1024) - bytes_at(512), 2 * 512 * 80);
 }
 
 #[test]

@@ -14,11 +14,8 @@ mod registers;
 mod requests;
 mod trial;
 
-use std::process::Command;
-
 use qpair::*;
 
-use crate::support::process::Process;
 use crate::support::*;
 
 /// The card checks each doorbell, and runs only in [`card::step`], so that a run repeats exactly.
@@ -27,17 +24,15 @@ const STEPPED: &str = "QPAIR_SIM_DOORBELLS=strict QPAIR_SIM_STEP=1";
 /// Runs `body` in a process of its own for each of `variants`, since libmlx5 and the simulator read
 /// their settings once. Each variant and `common` are lists of `NAME=VALUE`. A test calls this once.
 fn with_settings(common: &str, variants: &[&str], body: impl FnOnce()) {
-    const IS_CHILD: &str = "QPAIR_TEST_HAS_SETTINGS";
-    if std::env::var_os(IS_CHILD).is_some() {
+    if process::is_rerun() {
         return body();
     }
     for variant in variants {
         let settings = common.split_whitespace().chain(variant.split_whitespace());
-        let mut command = Command::new(std::env::current_exe().unwrap());
-        command.args(["--exact", std::thread::current().name().unwrap(), "--nocapture"]);
-        command.env(IS_CHILD, "1").env_remove("QPAIR_BACKEND").env_remove("QPAIR_SIM_FABRIC");
-        command.envs(settings.map(|setting| setting.split_once('=').unwrap()));
-        assert_mentions(&Process::spawn(&mut command, b"").succeeds(), &[" 1 passed"]);
+        process::rerun(|test| {
+            test.env_remove("QPAIR_BACKEND").env_remove("QPAIR_SIM_FABRIC");
+            test.envs(settings.map(|setting| setting.split_once('=').unwrap()))
+        });
     }
 }
 

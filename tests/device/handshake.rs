@@ -212,11 +212,8 @@ fn a_peer_that_does_not_answer_points_to_the_device_of_the_socket() {
     needs!(Rc);
     let is_simulated = std::env::var_os("QPAIR_SIM_FABRIC").is_some();
     if is_simulated && std::env::var_os("QPAIR_SIM_DEVICES").is_none() {
-        let mut again = std::process::Command::new(std::env::current_exe().unwrap());
-        again.args(["--exact", std::thread::current().name().unwrap()]);
-        again.env("QPAIR_SIM_DEVICES", "2").env("QPAIR_SIM_FABRIC", "");
-        let output = crate::support::process::Process::spawn(&mut again, b"").succeeds();
-        return assert_mentions(&output, &["1 passed"]);
+        let settings = [("QPAIR_SIM_DEVICES", "2"), ("QPAIR_SIM_FABRIC", "")];
+        return process::rerun(|test| test.envs(settings));
     }
     let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
     let socket = std::net::TcpStream::connect(listener.local_addr().unwrap()).unwrap();

@@ -245,6 +245,10 @@ fn teardown_does_not_wait_for_unread_events_and_read_ones_outlive_their_subject(
 #[test]
 fn a_channel_does_the_same_work_for_a_cq_however_many_it_has() {
     needs!(CqEvents);
+    // Other tests' queues would decide when the tables of the process grow.
+    if !process::is_rerun() {
+        return process::rerun(|alone| alone);
+    }
     let rig = Rig::new();
     let channel = rig.device.create_channel().unwrap();
     let work_for_one = || {

@@ -1,6 +1,5 @@
 //! Nothing that a dropped queue pair leaves in libefa's CQs reaches a new one.
 
-use std::process::Command;
 use std::thread;
 use std::time::Instant;
 
@@ -13,18 +12,13 @@ const DEPTH: u32 = 4;
 /// Runs `body` in a process of its own on each kind of simulated card. That has all the card's queue
 /// pairs, and gives each number out again at once.
 fn on_each_card(body: impl Fn()) {
-    if facts().in_kernel || std::env::var_os("QPAIR_CHILD").is_some() {
+    if facts().in_kernel || process::is_rerun() {
         return body();
     }
     for flush in ["destroy", "error"] {
         for numbers in ["same", "changing"] {
-            let mut test = Command::new(std::env::current_exe().unwrap());
-            test.args(["--exact", thread::current().name().unwrap()]);
-            test.envs([("QPAIR_CHILD", "1"), ("QPAIR_SIM_FABRIC", "")]);
-            test.envs([("QPAIR_SIM_EFA_FLUSH", flush), ("QPAIR_SIM_EFA_QP_NUMBERS", numbers)]);
-            let run = test.output().unwrap();
-            let text = String::from_utf8_lossy(&run.stdout);
-            assert!(text.contains("1 passed"), "{flush}, {numbers}: {}\n{text}", run.status);
+            let card = [("QPAIR_SIM_EFA_FLUSH", flush), ("QPAIR_SIM_EFA_QP_NUMBERS", numbers)];
+            process::rerun(|test| test.envs(card).env("QPAIR_SIM_FABRIC", ""));
         }
     }
 }

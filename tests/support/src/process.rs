@@ -31,6 +31,20 @@ pub fn eventually<T>(mut attempt: impl FnMut() -> Result<T, String>) -> T {
     }
 }
 
+const RERUN: &str = "QPAIR_TEST_IS_RERUN";
+
+pub fn is_rerun() -> bool {
+    std::env::var_os(RERUN).is_some()
+}
+
+/// Runs the calling test again, alone in a process that `prepare` has set up. It must pass there.
+#[track_caller]
+pub fn rerun(prepare: impl FnOnce(&mut Command) -> &mut Command) {
+    let mut test = Command::new(std::env::current_exe().unwrap());
+    test.args(["--exact", thread::current().name().unwrap(), "--nocapture"]).env(RERUN, "1");
+    assert_mentions(&Process::spawn(prepare(&mut test), b"").succeeds(), &[" 1 passed"]);
+}
+
 pub struct Process {
     child: Child,
     command: String,
