@@ -5,12 +5,15 @@ use std::path::Path;
 use crate::support::process::Process;
 use crate::support::*;
 
+/// Before rdma-core 59, `rping` can close its event channel under its own thread as it exits.
+const RACE_AT_EXIT: &str = "rdma_get_cm_event: ";
+
 /// The outputs of the server and the client, after 20 validated pings of several packets each.
 fn pair(server: &Path, client: &Path, port: u16) -> (String, String) {
     let flags = format!("-a {} -p {port} -C 20 -S 5000 -V -v", local_ip());
     let mut server = Process::start(server, &format!("-s {flags}")).listening_on_cm();
-    let client = Process::start(client, &format!("-c {flags}")).succeeds();
-    let server = server.succeeds();
+    let client = Process::start(client, &format!("-c {flags}")).succeeds_or_says(RACE_AT_EXIT);
+    let server = server.succeeds_or_says(RACE_AT_EXIT);
     for output in [&server, &client] {
         assert_eq!(output.matches("ping data: rdma-ping-").count(), 20, "{output}");
     }

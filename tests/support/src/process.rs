@@ -128,6 +128,14 @@ impl Process {
         self.log()
     }
 
+    /// As `succeeds`, but it may also fail with `excuse` in its last error line.
+    #[track_caller]
+    pub fn succeeds_or_says(&mut self, excuse: &str) -> String {
+        self.status();
+        let excused = self.errors().lines().last().is_some_and(|line| line.contains(excuse));
+        if excused { self.log() } else { self.succeeds() }
+    }
+
     /// It must exit with 1, so neither panic nor crash, and its last error line must say why.
     #[track_caller]
     pub fn fails(&mut self, parts: &[&str]) -> String {
