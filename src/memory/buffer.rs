@@ -60,9 +60,8 @@ pub(super) struct Slab {
     stride: usize,
     count: usize,
     registrations: Vec<Registration>,
-    /// Those that it was registered in, and how.
+    /// Those that it was registered in.
     pub domains: Vec<Pd>,
-    pub config: MrConfig,
     /// One bit for each piece that no buffer owns.
     free: Box<[AtomicU64]>,
     /// The word of `free` to try first.
@@ -113,7 +112,6 @@ impl Slab {
             count,
             registrations,
             domains: domains.iter().copied().cloned().collect(),
-            config,
             free: free.into(),
             hint: AtomicUsize::new(0),
             #[cfg(feature = "tokio")]
@@ -147,6 +145,10 @@ impl Slab {
 
     pub fn size(&self) -> usize {
         self.size as usize
+    }
+
+    pub fn has_relaxed_ordering(&self) -> bool {
+        self.registrations.iter().any(|registration| registration.config.relaxed_ordering)
     }
 
     pub fn available(&self) -> usize {

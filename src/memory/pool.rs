@@ -115,7 +115,7 @@ impl Pool {
     /// size and ordering, and can be posted in the same domains. The memory is that of
     /// [`Pd::alloc_pool`].
     pub fn alloc_similar(&self, count: usize) -> Result<Self> {
-        let config = MrConfig::default().relaxed_ordering(self.0.config.relaxed_ordering);
+        let config = MrConfig::default().relaxed_ordering(self.0.has_relaxed_ordering());
         Self::alloc(count, self.buffer_size(), &Vec::from_iter(&self.0.domains), config)
     }
 
