@@ -29,6 +29,14 @@ fn with_three_devices() -> bool {
     false
 }
 
+/// Its name in `/dev/infiniband`.
+#[cfg(feature = "cm")]
+fn file_of_rxe1() -> String {
+    sh("dirname $(grep -lx rxe1 /sys/class/infiniband_verbs/*/ibdev) | xargs basename")
+        .trim()
+        .into()
+}
+
 fn opened(selector: Selector) -> String {
     let all = Device::open_all(&selector).unwrap();
     let mut names: Vec<&str> = all.iter().map(Device::name).collect();
@@ -73,8 +81,7 @@ fn the_missing_file_of_one_device_is_named_by_every_way_to_that_device() {
     if !with_three_devices() {
         return;
     }
-    let file = sh("dirname $(grep -lx rxe1 /sys/class/infiniband_verbs/*/ibdev) | xargs basename");
-    let file = format!("/dev/infiniband/{}", file.trim());
+    let file = format!("/dev/infiniband/{}", file_of_rxe1());
     sh(&format!("mv {file} /dev/hidden"));
     let ip = std::net::IpAddr::from([198, 51, 100, 1]);
     for error in [
@@ -110,7 +117,7 @@ fn a_call_to_a_closed_device_does_not_end_a_listener_that_has_others() {
     if !with_three_devices() {
         return;
     }
-    let file = sh("dirname $(grep -lx rxe1 /sys/class/infiniband_verbs/*/ibdev) | xargs basename");
+    let file = file_of_rxe1();
     sh(&format!("cd /dev/infiniband; chmod 666 *; chmod 600 {file}"));
     let calls = "until rdma resource show cm_id | grep -q LISTEN; do sleep 0.2; done
         rping -c -a 198.51.100.1 -p 7475 -C 1; exec rping -c -a 192.0.2.1 -p 7475 -C 1";
@@ -120,6 +127,6 @@ fn a_call_to_a_closed_device_does_not_end_a_listener_that_has_others() {
     let mut listener = qpair::cm::Listener::<Rc>::bind(([0; 4], 7475).into()).unwrap();
     let error = listener.wait(2 * PATIENCE).unwrap_err();
     assert_eq!(error.kind(), ErrorKind::NoDevice, "{error}");
-    assert_mentions(&error, &["take a connection request", file.trim()]);
+    assert_mentions(&error, &["take a connection request", &file]);
     assert_eq!(listener.wait(2 * PATIENCE).unwrap().device_name(), "rxe0");
 }

@@ -2,6 +2,7 @@
 
 use std::net::{IpAddr, Ipv6Addr, SocketAddr, SocketAddrV6};
 
+use qpair::addresses::socket_addrs;
 use qpair::cm::{Listener, Pending, Route};
 use qpair::*;
 
@@ -147,20 +148,18 @@ fn a_pasted_address_leads_to_the_listener() {
     }
     let rig = Rig::new();
     let link_local = rig.device.gids(1).unwrap()[0].gid;
-    let mut listener =
-        Listener::<Rc>::bind(qpair::addresses::socket_addrs(":7473").unwrap()[0]).unwrap();
+    let mut listener = Listener::<Rc>::bind(socket_addrs(":7473").unwrap()[0]).unwrap();
     for text in [format!("[{link_local}%rxelink]:7473"), " 192.0.2.1:7473\n".into()] {
-        let route =
-            Route::<Rc>::resolve(qpair::addresses::socket_addrs(&text).unwrap()[0], PATIENCE);
+        let route = Route::<Rc>::resolve(socket_addrs(&text).unwrap()[0], PATIENCE);
         let route = route.and_then(Pending::wait).unwrap();
         let _connecting = route.connect(rig.init(QpConfig::default()), b"hi", PATIENCE).unwrap();
         assert!(listener.wait(PATIENCE).unwrap().private_data().starts_with(b"hi"));
     }
-    for address in qpair::addresses::socket_addrs(":7473").unwrap() {
+    for address in socket_addrs(":7473").unwrap() {
         let route = Route::<Rc>::resolve(address, PATIENCE).and_then(Pending::wait);
         assert_mentions(&route.unwrap_err(), &[":7473", "names no host"]);
     }
     // The guest has no route to any name server.
-    let unknown = qpair::addresses::socket_addrs("storage1.invalid:7473").unwrap_err();
+    let unknown = socket_addrs("storage1.invalid:7473").unwrap_err();
     assert_mentions(&unknown, &["\"storage1.invalid:7473\"", "getent hosts"]);
 }
